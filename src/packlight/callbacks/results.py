@@ -1,0 +1,132 @@
+"""Measures accuracy at boundaries, and writes the pack, the results and the metrics."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Trainer
+
+from packlight.callbacks.curves import log_by_task
+from packlight.callbacks.sequence import BoundaryCallback
+from packlight.pack.file import save_pack
+from packlight.packnet.ownership import count_by_owner
+from packlight.packnet.schedule import Phase
+from packlight.report import run_files
+from packlight.report.record import accuracy_results
+
+if TYPE_CHECKING:
+    from packlight.modules.base import TaskModule
+
+
+class Results(BoundaryCallback):
+    """Keeps the run's files up to date, so that a run stopped at any point leaves its finished tasks."""
+
+    def __init__(self) -> None:
+        self._clock = time.perf_counter()
+
+    def on_train_start(self, *_: Any) -> None:
+        self._clock = time.perf_counter()
+
+    def on_phase_start(self, module: TaskModule, phase: Phase) -> None:
+        if phase.name == "retrain":
+            self._note(module, phase.task, "after_pruning")
+
+    def on_phase_end(self, module: TaskModule, phase: Phase) -> None:
+        if phase.name == "train" and phase.task not in module.finished_tasks():
+            self._note(module, phase.task, "before_pruning")
+
+    def on_task_end(self, module: TaskModule, task: str) -> None:
+        record, finished = module.record, module.finished_tasks()
+        # A task whose seal holds has the accuracy that it had. Measuring it again only at the very end keeps
+        # a long sequence linear, and still makes backward transfer a measurement.
+        is_last = len(finished) == len(module.data.tasks)
+        measured = [task] if module.seals_tasks and not is_last else finished
+        for name, scores in module.evaluate(measured, "val").items():
+            record.note(name, **scores)
+            log_by_task(module, {"top1": scores["top1"]}, name)
+        if "after_pruning" in record.tasks[task]:
+            record.note(task, after_retraining=record.tasks[task]["top1"])
+        record.matrix[task] = {name: record.tasks[name]["top1"] for name in finished}
+        self._write_pack(module)
+
+    def on_train_epoch_end(self, trainer: Trainer, module: TaskModule) -> None:  # type: ignore[override]
+        if not module.position.mid_epoch:
+            now = time.perf_counter()
+            module.record.epochs[-1]["seconds"] = round(now - self._clock, 3)
+            self._clock = now
+            self._write_results(module)
+
+    def on_fit_end(self, trainer: Trainer, module: TaskModule) -> None:  # type: ignore[override]
+        if module.finished_tasks() and not Path(trainer.default_root_dir, run_files.PACK).exists():
+            self._write_pack(module)  # A checkpoint was resumed in another folder.
+            self._write_results(module)
+
+    def on_validation_end(self, trainer: Trainer, module: TaskModule) -> None:  # type: ignore[override]
+        if trainer.state.fn != "fit":
+            self._write_scores(module, "val")
+
+    def on_test_end(self, trainer: Trainer, module: TaskModule) -> None:  # type: ignore[override]
+        self._write_scores(module, "test")
+
+    def _write_scores(self, module: TaskModule, split: str) -> None:
+        if module.trainer.is_global_zero:
+            finished = module.finished_tasks()
+            tasks = {name: {**scores, "finished": name in finished} for name, scores in module.scores.items()}
+            path = Path(module.trainer.default_root_dir, run_files.EVALUATION_RESULTS[split])
+            run_files.write_results(path, {**accuracy_results(tasks), "epochs_done": module.position.epochs})
+
+    def _note(self, module: TaskModule, task: str, moment: str) -> None:
+        top1 = module.evaluate([task], "val")[task]["top1"]
+        module.record.note(task, **{moment: top1})
+        log_by_task(module, {moment: top1})
+
+    def _write_pack(self, module: TaskModule) -> None:
+        contents = module.contents()
+        layers = {key: count_by_owner(owners, len(contents.tasks)) for key, owners in contents.owners.items()}
+        for number, task in enumerate(contents.tasks, start=1):
+            if task.name in module.data.tasks:
+                task.results = module.record.tasks[task.name].copy()
+            else:
+                module.record.note(task.name, **task.results, recorded=True)
+            owned = {key: counts[number] for key, counts in layers.items()}
+            module.record.ownership[task.name] = owned
+        module.record.layer_sizes = {key: sum(counts) for key, counts in layers.items()}
+        if module.writes_files:
+            save_pack(contents, Path(module.trainer.default_root_dir, run_files.PACK))
+
+    def _write_results(self, module: TaskModule) -> None:
+        if module.writes_files:
+            folder = Path(module.trainer.default_root_dir)
+            run_files.write_metrics(folder / run_files.METRICS, module.record.epochs)
+            run_files.write_results(folder / run_files.RESULTS, fit_results(module))
+
+
+def fit_results(module: TaskModule) -> dict[str, Any]:
+    """The content of results.json."""
+    record, pack = module.record, Path(module.trainer.default_root_dir, run_files.PACK)
+    seconds = record.seconds_by_task()
+    tasks = {
+        name: {**record.tasks[name], "weights_owned": sum(owned.values()), "seconds": seconds.get(name)}
+        for name, owned in record.ownership.items()
+    }
+    total = sum(record.layer_sizes.values())
+    return {
+        **accuracy_results(tasks),
+        "method": type(module).__name__,
+        "backbone": module.spec.name,
+        "seed": module.seed,
+        "finished": module.position.epochs == module.schedule.epochs,
+        "epochs": {"done": module.position.epochs, "planned": module.schedule.epochs},
+        "accuracy_matrix": record.matrix,
+        "backward_transfer": record.backward_transfer(),
+        "weights": {"total": total, "free": total - sum(task["weights_owned"] for task in tasks.values())},
+        "layers": {
+            key: {"total": size, "owned": [owned[key] for owned in record.ownership.values()]}
+            for key, size in record.layer_sizes.items()
+        },
+        "stored_bytes": pack.stat().st_size if pack.exists() else None,
+        "seconds": round(sum(seconds.values()), 3),
+        **module.findings(),
+    }

@@ -1,0 +1,41 @@
+"""What Weights & Biases gets beside the curves: the config, the accuracy table and the pack."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers import WandbLogger
+
+from packlight.callbacks.results import fit_results
+from packlight.report import run_files
+
+if TYPE_CHECKING:
+    from packlight.modules.base import TaskModule
+
+
+class WandbRun(Callback):
+    """Does nothing unless the trainer has a `WandbLogger`."""
+
+    def on_fit_start(self, trainer: Trainer, module: TaskModule) -> None:  # type: ignore[override]
+        for logger in _loggers(trainer):
+            logger.log_hyperparams(module.config or {})
+
+    def on_train_end(self, trainer: Trainer, module: TaskModule) -> None:  # type: ignore[override]
+        pack = Path(trainer.default_root_dir, run_files.PACK)
+        for logger in _loggers(trainer) if pack.exists() else ():
+            results = fit_results(module)
+            names = list(results["accuracy_matrix"])
+            rows = [[after, *map(row.get, names)] for after, row in results["accuracy_matrix"].items()]
+            logger.log_table("accuracy", ["after", *names], rows, step=trainer.global_step)
+            logger.experiment.summary.update(
+                {key: results[key] for key in ("mean_top1", "backward_transfer")}
+            )
+            logger.experiment.log_artifact(pack, name=f"pack-{logger.experiment.id}", type="model")
+
+
+def _loggers(trainer: Trainer) -> list[WandbLogger]:
+    return [
+        logger for logger in trainer.loggers if isinstance(logger, WandbLogger) and trainer.is_global_zero
+    ]

@@ -1,0 +1,1 @@
+"""Tasks and their images: sources, decoding, augmentation, batches and the LightningDataModule."""

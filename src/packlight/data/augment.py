@@ -1,0 +1,43 @@
+"""Augmentation. Every image of a batch gets its own random parameters."""
+
+import math
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+
+def centre_crop(pixels: Tensor, size: int) -> Tensor:
+    """The central `size` x `size` of square images, N x S x S x 3."""
+    start = (pixels.shape[1] - size) // 2
+    return pixels[:, start : start + size, start : start + size].contiguous()
+
+
+def random_crop(pixels: Tensor, size: int, generator: torch.Generator) -> Tensor:
+    """A random window of each image. One with no room to spare is first padded by an eighth, by mirroring."""
+    count, side = pixels.shape[:2]
+    padding = size // 8 if side == size else 0
+    starts = torch.randint(-padding, side - size + padding + 1, (2, count, 1), generator=generator)
+    rows, columns = (side - 1) - ((side - 1) - (starts + torch.arange(size)).abs()).abs()
+    flat = (torch.arange(count)[:, None, None] * side + rows[:, :, None]) * side + columns[:, None, :]
+    return pixels.reshape(-1, 3).index_select(0, flat.view(-1)).view(count, size, size, 3)
+
+
+def random_flip(pixels: Tensor, generator: torch.Generator) -> Tensor:
+    """Mirror each image left to right with probability one half."""
+    chosen = torch.rand(len(pixels), generator=generator) < 0.5
+    return pixels.index_put((chosen,), pixels[chosen].flip(2))
+
+
+def random_resized_crop(image: Image.Image, size: int, generator: torch.Generator) -> np.ndarray:
+    """A window of 8% to 100% of the area and an aspect of 3:4 to 4:3, scaled to `size` x `size`."""
+    for area, aspect, across, down in torch.rand(10, 4, generator=generator).tolist():
+        side = math.sqrt((0.08 + 0.92 * area) * image.width * image.height)
+        stretch = (4 / 3) ** (aspect - 0.5)
+        width, height = side * stretch, side / stretch
+        if width <= image.width and height <= image.height:
+            left, top = across * (image.width - width), down * (image.height - height)
+            box = (left, top, left + width, top + height)
+            return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR, box))
+    return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))

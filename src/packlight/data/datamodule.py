@@ -1,0 +1,153 @@
+"""The LightningDataModule: the `data` section of a config."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Protocol, cast
+
+import torch
+from lightning.pytorch import LightningDataModule
+
+from packlight.data.batches import Batches, Shard, plan_evaluation, plan_training
+from packlight.data.store import Store, open_store
+from packlight.data.tasks import Augmentation, Selection, TaskSpec, select_tasks
+from packlight.errors import require
+from packlight.networks.classifier import Preprocess
+
+
+class Scheduled(Protocol):
+    """What the data needs to know of the module's schedule."""
+
+    def next_epoch(self) -> tuple[str, tuple[object, ...]]: ...
+
+    def tasks_to_score(self) -> list[str]: ...
+
+
+@dataclass
+class Task:
+    """A task's images, how they are prepared, and the splits that have been opened."""
+
+    images: Selection
+    preprocess: Preprocess
+    augment: list[Augmentation]
+    stores: dict[str, Store] = field(default_factory=dict)
+
+    @property
+    def classes(self) -> list[str]:
+        return self.images.classes
+
+
+class TaskData(LightningDataModule):
+    """The tasks of a run and their images. The module's schedule says which task each epoch gets."""
+
+    def __init__(
+        self,
+        tasks: list[TaskSpec] | None = None,
+        root: str | None = None,
+        image_size: int | None = None,
+        resize: int | None = None,
+        keep_aspect: bool = False,
+        batch_size: int = 64,
+        augment: list[Augmentation] | None = None,
+        holdout: float | None = None,
+        split_seed: int = 0,
+        memory_gb: float = 4.0,
+        workers: int | None = None,
+        skip_unreadable: bool = False,
+    ) -> None:
+        """The tasks of a run and their images.
+
+        Args:
+            tasks: The tasks in order, each like {name: birds, root: data/birds}. Null is three digit tasks.
+            root: The folder that tasks' roots are relative to, and the root of a task that names none.
+            image_size: The side of the network's input. Null is that of the pack or of the pretrained
+                weights, and else 32.
+            resize: Scale images to this side before cropping them to image_size. Null is image_size.
+            keep_aspect: Take an image's central square, in place of squeezing all of it into one.
+            batch_size: The most images in a batch, on each device.
+            augment: Any of crop, flip and resized_crop. Null is crop and flip, or crop alone for digits.
+            holdout: Validate on this fraction of the training images, even where val or test exist. Tune
+                with it.
+            split_seed: Decides which images are held out and which per_class keeps.
+            memory_gb: Splits are decoded into memory until this is used up. The others stream.
+            workers: Processes that decode streamed images. Null is torch's thread count, at most 8.
+            skip_unreadable: Leave out files that cannot be decoded, in place of stopping.
+        """
+        super().__init__()
+        require(batch_size >= 1, f"data.batch_size must be 1 or more, not {batch_size}.")
+        require(
+            image_size is None or image_size >= 1, f"data.image_size must be 1 or more, not {image_size}."
+        )
+        require(holdout is None or 0 < holdout < 1, f"data.holdout must be between 0 and 1, not {holdout}.")
+        require(workers is None or workers >= 0, f"data.workers must be 0 or more, not {workers}.")
+        specs = [TaskSpec("digits", "digits", split=3)] if tasks is None else tasks
+        self.specs = [TaskSpec(**spec) if isinstance(spec, dict) else spec for spec in specs]
+        self.root, self.holdout, self.split_seed = root, holdout, split_seed
+        self.image_size, self.resize, self.keep_aspect = image_size, resize, keep_aspect
+        self.batch_size, self.augment, self.skip_unreadable = batch_size, augment, skip_unreadable
+        self.workers = min(torch.get_num_threads(), 8) if workers is None else workers
+        self._memory_left = memory_gb * 1e9
+        self.tasks: dict[str, Task] = {}
+
+    def list_tasks(self, preprocess: Preprocess) -> None:
+        """Fill `tasks`, given the input that the backbone wants. No image is decoded yet."""
+        for images in select_tasks(self.specs, self.root, self.holdout, self.split_seed):
+            spec = images.spec
+            resize = next(side for side in (spec.resize, self.resize, preprocess.size) if side is not None)
+            require(
+                resize >= preprocess.size,
+                f"task {images.name!r}: resize ({resize}) is below image_size ({preprocess.size}).",
+            )
+            keep_aspect = self.keep_aspect if spec.keep_aspect is None else spec.keep_aspect
+            usual: list[Augmentation] = ["crop", "flip"] if images.mirrorable else ["crop"]
+            augment = next(choice for choice in (spec.augment, self.augment, usual) if choice is not None)
+            self.tasks[images.name] = Task(
+                images, replace(preprocess, resize=resize, keep_aspect=keep_aspect), augment
+            )
+
+    def open(self, *splits: str) -> None:
+        """Decode or check every image of these splits, once."""
+        for task in self.tasks.values():
+            for split in (split for split in splits if split not in task.stores):
+                samples = task.images.splits[split]
+                needed = len(samples) * task.preprocess.resize**2 * 3
+                from_originals = split == "train" and "resized_crop" in task.augment
+                in_memory = needed <= self._memory_left and not from_originals
+                self._memory_left -= needed * in_memory
+                task.stores[split] = open_store(samples, task.preprocess, in_memory, self.skip_unreadable)
+
+    def smallest_batch(self, name: str, world_size: int) -> int:
+        """The fewest images that a training batch of this task has."""
+        share = math.ceil(len(self.tasks[name].stores["train"]) / world_size)
+        return share // math.ceil(share / self.batch_size)
+
+    def train_dataloader(self) -> Batches:
+        name, key = self._module.next_epoch()
+        task = self.tasks[name]
+        plans = plan_training(name, task.stores["train"], task.augment, self.batch_size, self._shard, key)
+        return Batches(plans, self.workers)
+
+    def val_dataloader(self) -> Batches:
+        return self.evaluation_batches(self._module.tasks_to_score(), "val")
+
+    def test_dataloader(self) -> Batches:
+        return self.evaluation_batches(self._module.tasks_to_score(), "test")
+
+    def evaluation_batches(self, names: Iterable[str], split: str) -> Batches:
+        """This rank's part of a split, unaugmented, task after task."""
+        plans = [
+            plan
+            for name in names
+            for plan in plan_evaluation(name, self.tasks[name].stores[split], self.batch_size, self._shard)
+        ]
+        return Batches(plans, self.workers)
+
+    @property
+    def _module(self) -> Scheduled:
+        assert self.trainer is not None
+        return cast(Scheduled, self.trainer.lightning_module)
+
+    @property
+    def _shard(self) -> Shard:
+        assert self.trainer is not None
+        return Shard(self.trainer.global_rank, self.trainer.world_size)

@@ -1,0 +1,64 @@
+"""One image, from a file or an array, to the pixels that a task takes."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from packlight.errors import PacklightError
+from packlight.networks.classifier import Preprocess
+
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+MAX_PIXELS = 120_000_000
+
+
+class UnreadableImageError(PacklightError):
+    """A file that should be an image and cannot be decoded."""
+
+
+def open_image(item: str | np.ndarray) -> Image.Image:
+    """An upright 8-bit RGB image from a path or a uint8 array. The content decides the format."""
+    if isinstance(item, np.ndarray):
+        return Image.fromarray(item).convert("RGB")
+    try:
+        with Image.open(item, formats=FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            return _as_rgb(ImageOps.exif_transpose(image))
+    except Image.DecompressionBombError:
+        reason = f"it has more than the limit of {MAX_PIXELS:,} pixels"
+    except UnidentifiedImageError:
+        reason = "it is not a JPEG, PNG, WebP, BMP, GIF, TIFF or PPM image"
+    except Exception as error:  # Pillow's decoders raise many kinds on damaged data.
+        reason = getattr(error, "strerror", None) or str(error)
+    raise UnreadableImageError(f"cannot read {item}: {reason}")
+
+
+def has_image_header(path: Path) -> bool:
+    """Whether a file with an unfamiliar extension starts as an image does."""
+    try:
+        Image.open(path, formats=FORMATS).close()
+    except Image.DecompressionBombError:
+        return True
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def square_pixels(item: str | np.ndarray, preprocess: Preprocess) -> np.ndarray:
+    """uint8 `resize` x `resize` x 3: the image before it is cropped, at random or in the centre."""
+    image, side = open_image(item), (preprocess.resize, preprocess.resize)
+    if preprocess.keep_aspect:
+        return np.asarray(ImageOps.fit(image, side, Image.Resampling.BILINEAR))
+    return np.asarray(image.resize(side, Image.Resampling.BILINEAR))
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I;16") or image.mode in ("I", "F"):
+        values = np.asarray(image)
+        if image.mode == "F" or values.min() < 0 or values.max() > 0xFFFF:
+            raise ValueError("its 32-bit pixels have no fixed range; save it with 8 or 16 bits")
+        image = Image.fromarray((values >> 8).astype(np.uint8))  # `convert` would saturate at 255.
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

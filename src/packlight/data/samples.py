@@ -1,0 +1,53 @@
+"""Labelled images before they are decoded."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from packlight.seeds import derive_seed
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Images, as an array of paths or of uint8 pixels, and the class index of each."""
+
+    items: np.ndarray
+    labels: np.ndarray
+
+    @classmethod
+    def of_files(cls, paths: list[str], labels: list[int]) -> "Samples":
+        return cls(np.array(paths, dtype=object), np.array(labels, dtype=np.int64))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def are_files(self) -> bool:
+        return self.items.dtype == object
+
+    def take(self, which: np.ndarray) -> "Samples":
+        return Samples(self.items[which], self.labels[which])
+
+    def of_classes(self, classes: list[int]) -> "Samples":
+        """The samples of these classes, labelled by their position in the list."""
+        lookup = np.full(max(*classes, self.labels.max(initial=0)) + 1, -1)
+        lookup[classes] = range(len(classes))
+        return Samples(self.items, lookup[self.labels]).take(lookup[self.labels] >= 0)
+
+    def shuffled_ranks(self, names: list[str], seed: int) -> np.ndarray:
+        """Each sample's place in a shuffle of its class. Other classes have no effect on it."""
+        ranks = np.empty(len(self), np.int64)
+        counts = np.bincount(self.labels, minlength=len(names))
+        members = np.split(np.argsort(self.labels, kind="stable"), counts.cumsum()[:-1])
+        for name, indices in zip(names, members, strict=True):
+            ranks[indices] = np.random.RandomState(derive_seed(seed, name) % 2**32).permutation(len(indices))
+        return ranks
+
+
+@dataclass(frozen=True)
+class Source:
+    """A data set as it is stored: class names, and `train` with any of `val` and `test`."""
+
+    classes: list[str]
+    splits: dict[str, Samples]
+    mirrorable: bool = True  # Whether a mirrored image keeps its class.

@@ -1,0 +1,139 @@
+"""From the entries of `data.tasks` to tasks: which classes, and which images in which split."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+import numpy as np
+
+from packlight.data.samples import Samples, Source
+from packlight.data.sources import SOURCES
+from packlight.errors import PacklightError, listing, nearest, require
+from packlight.files import user_path
+
+Augmentation = Literal["crop", "flip", "resized_crop"]
+
+DEFAULT_HOLDOUT = 0.2
+HELD_OUT = "held-out training images"
+
+
+@dataclass
+class TaskSpec:
+    """One entry of `data.tasks`.
+
+    Args:
+        name: The task's name in results and in the pack. With `split`, the stem of the names.
+        source: folder, digits, mnist, fashion_mnist, cifar10 or cifar100.
+        root: Where the images are, relative to `data.root`.
+        classes: Keep only these classes, in this order: names, or indices from 0.
+        per_class: Keep only this many training images of each class.
+        split: Cut the classes, in order, into this many tasks, named NAME-1, NAME-2 and so on.
+        augment: Replaces `data.augment` for this task.
+        resize: Replaces `data.resize` for this task.
+        keep_aspect: Replaces `data.keep_aspect` for this task.
+    """
+
+    name: str
+    source: str = "folder"
+    root: str | None = None
+    classes: list[str] | None = None
+    per_class: int | None = None
+    split: int | None = None
+    augment: list[Augmentation] | None = None
+    resize: int | None = None
+    keep_aspect: bool | None = None
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The images of one task. `origins` says what really serves as `val` and as `test`."""
+
+    name: str
+    spec: TaskSpec
+    classes: list[str]
+    splits: dict[str, Samples]
+    origins: dict[str, str]
+    mirrorable: bool
+
+
+def select_tasks(
+    specs: list[TaskSpec], root: str | None, holdout: float | None, seed: int
+) -> list[Selection]:
+    """List the images of every task, reading each source once. Nothing is decoded yet."""
+    require(specs, "data.tasks is empty: list at least one task.")
+    read = cache(lambda source, folder: SOURCES[source](folder))
+    tasks = []
+    for spec in specs:
+        require(spec.name.strip(), "a task's name is empty.")
+        try:
+            kind = _source_name(spec.source)
+            require(kind != "folder" or spec.root or root, "it needs a root: the folder with its images.")
+            source = read(kind, user_path(spec.root or ("." if root else "data"), user_path(root or ".")))
+            for name, classes in _class_groups(spec, source):
+                tasks.append(_select(name, spec, source, classes, holdout, seed))
+        except PacklightError as error:
+            raise PacklightError(f"task {spec.name!r}: {error}") from None
+    repeated = [name for name, count in Counter(task.name for task in tasks).items() if count > 1]
+    require(not repeated, f"the task name {listing(repeated)} is repeated: give each task its own.")
+    return tasks
+
+
+def _source_name(given: str) -> str:
+    names = {re.sub("[-_]", "", name): name for name in SOURCES}
+    key = re.sub("[-_]", "", given.lower())
+    require(key in names, f"unknown source {given!r}. Choose from {listing(SOURCES, 20)}.")
+    return names[key]
+
+
+def _class_groups(spec: TaskSpec, source: Source) -> list[tuple[str, list[int]]]:
+    names = source.classes if spec.classes is None else spec.classes
+    chosen = [_class_index(str(name), source.classes) for name in names]
+    require(len(set(chosen)) == len(chosen), "`classes` names a class twice.")
+    parts = 1 if spec.split is None else spec.split
+    require(parts >= 1, f"split must be 1 or more, not {parts}.")
+    require(
+        len(chosen) >= 2 * parts,
+        f"a task needs two classes or more, and there are {len(chosen)} for {parts} task(s).",
+    )
+    if spec.split is None:
+        return [(spec.name, chosen)]
+    return [(f"{spec.name}-{n}", part.tolist()) for n, part in enumerate(np.array_split(chosen, parts), 1)]
+
+
+def _class_index(name: str, classes: list[str]) -> int:
+    if name in classes:
+        return classes.index(name)
+    # Where classes have numbers for names, a number that is none of them is a mistake, not an index.
+    if name.isdecimal() and int(name) < len(classes) and not any(known.isdecimal() for known in classes):
+        return int(name)
+    raise PacklightError(f"there is no class {name!r}. {nearest(name, classes)}")
+
+
+def _select(
+    name: str, spec: TaskSpec, source: Source, chosen: list[int], holdout: float | None, seed: int
+) -> Selection:
+    classes = [source.classes[index] for index in chosen]
+    stored = {split: samples.of_classes(chosen) for split, samples in source.splits.items()}
+    train = stored.pop("train")
+    stored = {split: samples for split, samples in stored.items() if len(samples)}
+    ranks = train.shuffled_ranks(classes, seed)
+    counts = np.bincount(train.labels, minlength=len(classes))
+    empty = [name for name, count in zip(classes, counts, strict=True) if not count]
+    require(not empty, f"there are no training images of {listing(empty)}.")
+    if holdout is not None or not stored:
+        held = np.maximum(np.round(counts * (holdout or DEFAULT_HOLDOUT)), 1)
+        counts = np.maximum(counts - held, 1)
+        stored[HELD_OUT] = train.take(ranks >= counts[train.labels])
+        require(len(stored[HELD_OUT]), "one image a class leaves none to validate on. Add more.")
+    if spec.per_class is not None:
+        require(spec.per_class >= 1, f"per_class must be 1 or more, not {spec.per_class}.")
+        counts = np.minimum(counts, spec.per_class)
+    origins = {
+        "val": next(origin for origin in (HELD_OUT, "val", "test") if origin in stored),
+        "test": next(origin for origin in ("test", "val", HELD_OUT) if origin in stored),
+    }
+    splits = {split: stored[origin] for split, origin in origins.items()}
+    splits["train"] = train.take(ranks < counts[train.labels])
+    return Selection(name, spec, classes, splits, origins, source.mirrorable)

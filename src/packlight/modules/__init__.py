@@ -1,0 +1,1 @@
+"""The LightningModules. One training loop, in `base`, serves them all."""

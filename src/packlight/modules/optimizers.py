@@ -1,0 +1,86 @@
+"""Any `torch.optim` class from its name, with defaults that train."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from packlight.errors import PacklightError, nearest, require
+from packlight.packnet.schedule import Phase
+
+_SGD_ARGS = {"momentum": 0.9, "weight_decay": 5e-4}
+
+
+def optimizer_class(name: str) -> type[Optimizer]:
+    """The class for an import path, or for a bare name in `torch.optim`."""
+    try:
+        found = pkgutil.resolve_name(name if "." in name else f"torch.optim.{name}")
+    except (ImportError, AttributeError, ValueError):
+        found = None
+    if not (isinstance(found, type) and issubclass(found, Optimizer)):
+        known = [f"torch.optim.{known}" for known in torch.optim.__all__ if known[0].isupper()]
+        raise PacklightError(f"unknown optimizer {name!r}. {nearest(name, known)}")
+    require(
+        not issubclass(found, torch.optim.SparseAdam),
+        "SparseAdam takes only sparse gradients, and an image network's are dense: use torch.optim.Adam.",
+    )
+    return found
+
+
+def default_lr(name: str, gently: float) -> float:
+    """0.1 for SGD, times `gently`. Other classes adapt their steps, and get their own default."""
+    kind = optimizer_class(name)
+    if issubclass(kind, torch.optim.SGD):
+        return 0.1 * gently
+    declared = inspect.signature(kind).parameters.get("lr")
+    return declared.default if declared and isinstance(declared.default, int | float) else 1e-3
+
+
+def needs_contiguous(name: str) -> bool:
+    """Whether the optimiser views tensors as flat, which the channels-last layout does not allow."""
+    return issubclass(optimizer_class(name), (torch.optim.LBFGS, torch.optim.Muon))
+
+
+def build_optimizer(phase: Phase, parameters: list[nn.Parameter], undecayed: list[nn.Parameter]) -> Optimizer:
+    """A fresh optimiser for a phase. Those of `parameters` that are in `undecayed` get no weight decay."""
+    kind = optimizer_class(phase.optimizer)
+    args = {**(_SGD_ARGS if kind is torch.optim.SGD else {}), **phase.optimizer_args, "lr": phase.lr}
+    exempt = set(map(id, undecayed)) if "weight_decay" in inspect.signature(kind).parameters else set()
+    groups: list[dict[str, Any]] = [{"params": [p for p in parameters if id(p) not in exempt]}]
+    if exempt:
+        groups.append({"params": [p for p in parameters if id(p) in exempt], "weight_decay": 0.0})
+    try:
+        return _MuonWithAdamW(groups, args) if kind is torch.optim.Muon else kind(groups, **args)  # type: ignore[call-arg]
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise PacklightError(f"optimizer_args do not suit {phase.optimizer}: {error}") from None
+
+
+class _MuonWithAdamW(Optimizer):
+    """Muon takes only matrices. Kernels are shown to it as matrices, and vectors go to AdamW."""
+
+    def __init__(self, groups: list[dict[str, Any]], args: dict[str, Any]) -> None:
+        super().__init__(groups, {"lr": args["lr"]})
+        self._views = {p: p.detach().view(len(p), -1) for g in groups for p in g["params"] if p.ndim > 1}
+        vectors = [{**group, "params": [p for p in group["params"] if p.ndim <= 1]} for group in groups]
+        self._parts = [torch.optim.Muon(list(self._views.values()), **args), torch.optim.AdamW(vectors)]
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        for parameter, view in self._views.items():
+            view.grad = None if parameter.grad is None else parameter.grad.view_as(view)
+        for part in self._parts:
+            for group in part.param_groups:
+                group["lr"] = self.param_groups[0]["lr"]
+            part.step()
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"parts": [part.state_dict() for part in self._parts]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for part, state in zip(self._parts, state_dict["parts"], strict=True):
+            part.load_state_dict(state)

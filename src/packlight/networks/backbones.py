@@ -1,0 +1,177 @@
+"""A backbone from its name: built in, timm's, torchvision's, or the import path of a user's factory."""
+
+import inspect
+import pkgutil
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from packlight.errors import PacklightError, listing, nearest, require
+from packlight.networks.builtin import BUILTIN
+from packlight.networks.classifier import IMAGENET_MEAN, IMAGENET_STD, Pool
+from packlight.networks.state import evaluating
+
+Family = Literal["builtin", "timm", "torchvision", "factory"]
+
+_TORCHVISION = "torchvision.models."
+# A pack stores its backbone's arguments, and must not be able to make a library read files or URLs.
+_LOADING_ARGUMENTS = ("pretrained", "checkpoint_path", "weights", "cache_dir")
+
+
+@dataclass(frozen=True)
+class BackboneSpec:
+    """All that it takes to build a backbone again, without its weights."""
+
+    name: str
+    args: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def family(self) -> Family:
+        """Where the architecture comes from. Finding out imports nothing that the name points to."""
+        if self.name in BUILTIN:
+            return "builtin"
+        import timm
+        from torchvision import models
+
+        if self.name.startswith(_TORCHVISION) and self.name[len(_TORCHVISION) :] in models.list_models(
+            models
+        ):
+            return "torchvision"
+        if timm.is_model(self.name):
+            return "timm"
+        if "." in self.name or ":" in self.name:
+            return "factory"
+        raise PacklightError(
+            f"unknown backbone {self.name!r}: give a built-in name, a timm name, or the import path of a "
+            f"function that returns a network. {nearest(self.name, [*BUILTIN, *timm.list_models()])}"
+        )
+
+
+@dataclass(frozen=True)
+class Backbone:
+    """A network without its classifier, and what a trial pass showed of it."""
+
+    spec: BackboneSpec
+    network: nn.Module
+    features: int
+    classifier_name: str | None
+
+
+def native_input(spec: BackboneSpec, pretrained: bool) -> tuple[int, tuple[float, ...], tuple[float, ...]]:
+    """The image size, mean and deviation that suit a backbone: those of its weights, if it is pretrained."""
+    if not pretrained:
+        return 32, IMAGENET_MEAN, IMAGENET_STD
+    if spec.family == "timm":
+        config = _timm_config(spec.name)
+        return config.input_size[-1], tuple(config.mean), tuple(config.std)
+    return 224, IMAGENET_MEAN, IMAGENET_STD
+
+
+def sized(spec: BackboneSpec, image_size: int) -> BackboneSpec:
+    """`spec` with the image size among its arguments, if the architecture is built for one size."""
+    if spec.family == "timm" and _timm_config(spec.name).fixed_input_size:
+        return replace(spec, args={"img_size": image_size, **spec.args})
+    return spec
+
+
+def build_network(spec: BackboneSpec, pretrained: bool = False, **timm_args: Any) -> nn.Module:
+    """The architecture as its makers build it, classifier included."""
+    family = spec.family
+    loading = [key for key in spec.args if key.startswith(_LOADING_ARGUMENTS)]
+    require(
+        family == "factory" or not loading,
+        f"backbone_args may not load weights ({listing(loading)}): use `pretrained`, or a factory of yours.",
+    )
+    require(not (pretrained and family == "builtin"), f"backbone {spec.name!r} has no pretrained weights.")
+    try:
+        network = _construct(spec, pretrained, timm_args)
+    except Exception as error:  # Other people's code: whatever it raises, the setting is the cause.
+        raise PacklightError(f"cannot build backbone {spec.name!r}: {_reason(error)}") from error
+    require(isinstance(network, nn.Module), f"backbone {spec.name!r} did not return a torch.nn.Module.")
+    return network
+
+
+def build_backbone(spec: BackboneSpec, image_size: int, pretrained: bool = False) -> Backbone:
+    """Build the network, take its classifier off, and check that it accepts images of this size."""
+    network = build_network(spec, pretrained, num_classes=0)
+    classifier_name = None if spec.family == "timm" else _last_linear(spec, network, image_size)
+    if classifier_name:
+        network.set_submodule(classifier_name, nn.Identity())
+    return Backbone(spec, network, trial_pass(spec, network, image_size).shape[1], classifier_name)
+
+
+def trial_pass(spec: BackboneSpec, network: nn.Module, image_size: int) -> Tensor:
+    """The features of two blank images. The network is left as it was."""
+    weight = next(network.parameters(), None)
+    if weight is None:
+        raise PacklightError(f"backbone {spec.name!r} has no weights beside its classifier.")
+    try:
+        with evaluating(network):
+            return Pool()(network(weight.new_zeros(2, 3, image_size, image_size)))
+    except Exception as error:
+        raise PacklightError(
+            f"backbone {spec.name!r} cannot take RGB images of {image_size} x {image_size} pixels; "
+            f"try another data.image_size. It raised {_reason(error)}"
+        ) from error
+
+
+def unused_parameters(network: nn.Module, image_size: int) -> list[nn.Parameter]:
+    """The parameters that the features do not depend on, such as those of auxiliary classifiers."""
+    parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    with evaluating(network), torch.enable_grad():
+        features = Pool()(network(parameters[0].new_zeros(2, 3, image_size, image_size)))
+        gradients = torch.autograd.grad(features.sum(), parameters, allow_unused=True)
+    return [parameter for parameter, gradient in zip(parameters, gradients, strict=True) if gradient is None]
+
+
+def _construct(spec: BackboneSpec, pretrained: bool, timm_args: dict[str, Any]) -> Any:
+    if spec.family == "builtin":
+        return BUILTIN[spec.name](**spec.args)
+    if spec.family == "timm":
+        import timm
+
+        return timm.create_model(spec.name, pretrained=pretrained, **{**spec.args, **timm_args})
+    factory = pkgutil.resolve_name(spec.name)
+    if not pretrained:
+        return factory(**spec.args)
+    if spec.family == "torchvision":
+        return factory(weights="DEFAULT", **spec.args)
+    require("pretrained" in inspect.signature(factory).parameters, "it takes no `pretrained` argument.")
+    return factory(pretrained=True, **spec.args)
+
+
+def _last_linear(spec: BackboneSpec, network: nn.Module, image_size: int) -> str | None:
+    """The name of the linear layer that gives the logits, before a softmax if there is one."""
+    outputs: list[tuple[str, Tensor]] = []
+    hooks = [
+        layer.register_forward_hook(lambda _, __, output, name=name: outputs.append((name, output.clone())))
+        for name, layer in network.named_modules()
+        if isinstance(layer, nn.Linear)
+    ]
+    result = trial_pass(spec, network, image_size)
+    for hook in hooks:
+        hook.remove()
+    if not outputs:
+        return None
+    name, logits = outputs[-1]
+    require(
+        not any(torch.equal(result, squashed) for squashed in (logits.softmax(-1), logits.log_softmax(-1))),
+        f"backbone {spec.name!r} ends in a softmax: let it return logits or features.",
+    )
+    return name if torch.equal(result, logits) else None
+
+
+def _timm_config(name: str) -> Any:
+    from timm.models import PretrainedCfg, get_pretrained_cfg
+
+    try:
+        return get_pretrained_cfg(name) or PretrainedCfg()
+    except RuntimeError as error:
+        raise PacklightError(f"unknown backbone {name!r}: {error}") from None
+
+
+def _reason(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return first_line if isinstance(error, PacklightError) else f"{type(error).__name__}: {first_line}"

@@ -1,0 +1,65 @@
+"""What surrounds a backbone to make it the classifier of one task."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    """How an image becomes a network's input.
+
+    It is scaled bilinearly to a square of side `resize` (with `keep_aspect`, its central square is), the
+    central `size` pixels are kept, and RGB values in [0, 1] are standardised by `mean` and `std`.
+    """
+
+    size: int
+    resize: int
+    keep_aspect: bool = False
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Preprocess":
+        return cls(**{**fields, "mean": tuple(fields["mean"]), "std": tuple(fields["std"])})
+
+
+class Standardise(nn.Module):
+    """Float RGB in [0, 1] to what the backbone expects, in the backbone's dtype."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: tuple[float, ...], std: tuple[float, ...]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean).view(1, 3, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(std).view(1, 3, 1, 1), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return ((images - self.mean) / self.std).to(self.mean.dtype)
+
+
+class Pool(nn.Module):
+    """Whatever a backbone returns (vectors, tokens, maps, or a tuple that starts with one) to N x F."""
+
+    def forward(self, output: Tensor | tuple[Tensor, ...]) -> Tensor:
+        features = output if isinstance(output, Tensor) else output[0]
+        if features.ndim == 2:
+            return features
+        return features.mean(1) if features.ndim == 3 else features.flatten(2).mean(2)
+
+
+def classifier(standardise: Standardise, backbone: nn.Module, head: nn.Module) -> nn.Sequential:
+    """Float RGB in [0, 1], N x 3 x size x size, to logits. The parts are shared, not copied."""
+    return nn.Sequential(OrderedDict(standardise=standardise, backbone=backbone, pool=Pool(), head=head))
+
+
+def as_floats(pixels: Tensor) -> Tensor:
+    """uint8 N x H x W x 3 to float N x 3 x H x W in [0, 1]. The result is channels-last in memory."""
+    return pixels.permute(0, 3, 1, 2).float().div_(255)

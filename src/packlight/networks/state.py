@@ -1,0 +1,47 @@
+"""A network's tensors by name, each tensor once."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+State = dict[str, Tensor]
+
+
+def state_of(network: nn.Module) -> State:
+    """The live parameters and persistent buffers. A tied tensor appears under its first name only."""
+    first: dict[int, tuple[str, Tensor]] = {}
+    for key, tensor in network.state_dict(keep_vars=True).items():
+        if isinstance(tensor, Tensor):
+            first.setdefault(id(tensor), (key, tensor))
+    return dict(first.values())
+
+
+def snapshot(state: Mapping[str, Tensor]) -> State:
+    """Contiguous copies on the CPU."""
+    return {
+        key: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for key, tensor in state.items()
+    }
+
+
+@torch.no_grad()
+def assign(network: nn.Module, values: Mapping[str, Tensor]) -> None:
+    """Copy `values` into the network's own tensors."""
+    state = state_of(network)
+    for key, value in values.items():
+        state[key].copy_(value)
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """Eval mode without autograd. Afterwards each layer is back in the mode that it had."""
+    modes = [(layer, layer.training) for layer in network.modules()]
+    network.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for layer, mode in modes:
+            layer.training = mode

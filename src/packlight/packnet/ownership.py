@@ -1,0 +1,47 @@
+"""Who owns each weight: nobody (0), or the k-th task of the pack (k)."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from packlight.networks.state import State, state_of
+
+FREE = 0
+MAX_TASKS = 255  # An owner is one byte.
+
+_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d)
+_ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+
+
+def prunable_weights(backbone: nn.Module) -> State:
+    """The live weights of convolutions, linear layers and attention projections, by state-dict key."""
+    found = set()
+    for layer in backbone.modules():
+        if isinstance(layer, _LAYERS):
+            found.add(id(layer.weight))
+        elif isinstance(layer, nn.MultiheadAttention):
+            found.update(id(getattr(layer, name)) for name in _ATTENTION_WEIGHTS)
+    return {key: tensor for key, tensor in state_of(backbone).items() if id(tensor) in found}
+
+
+def uniform_owners(weights: Mapping[str, Tensor], owner: int) -> State:
+    """Owner maps, on the CPU, that give every weight to `owner`."""
+    return {key: torch.full(weight.shape, owner, dtype=torch.uint8) for key, weight in weights.items()}
+
+
+def visible_to(task: int, weight: Tensor, owners: Tensor) -> Tensor:
+    """`weight` as task number `task` sees it: its own and earlier tasks' entries, and zero elsewhere."""
+    return torch.where((owners != FREE) & (owners <= task), weight, 0)
+
+
+def count_by_owner(owners: Tensor, tasks: int) -> list[int]:
+    """How many weights are free, then how many each of `tasks` tasks owns."""
+    counts = torch.bincount(owners.reshape(-1), minlength=tasks + 1)
+    return counts.tolist()
+
+
+def total_by_owner(owners: Mapping[str, Tensor], tasks: int) -> list[int]:
+    """`count_by_owner`, summed over layers."""
+    return np.sum([count_by_owner(layer, tasks) for layer in owners.values()], axis=0).tolist()

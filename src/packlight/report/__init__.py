@@ -1,0 +1,1 @@
+"""What runs found: their records, files and tables."""

@@ -1,0 +1,41 @@
+"""What a run has measured so far. It travels in the checkpoint, so a resumed run's files are whole."""
+
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+RESULTS_VERSION = 1
+
+
+@dataclass
+class Record:
+    """Accuracies by task, every task's top-1 after every task, and one row for each epoch."""
+
+    tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    matrix: dict[str, dict[str, float]] = field(default_factory=dict)
+    epochs: list[dict[str, Any]] = field(default_factory=list)
+    ownership: dict[str, dict[str, int]] = field(default_factory=dict)  # By finished task, then by layer.
+    layer_sizes: dict[str, int] = field(default_factory=dict)
+    best_top1: float = -1.0
+
+    def note(self, task: str, **values: Any) -> None:
+        self.tasks.setdefault(task, {}).update(values)
+
+    def seconds_by_task(self) -> dict[str, float]:
+        seconds: dict[str, float] = {}
+        for row in self.epochs:
+            seconds[row["task"]] = round(seconds.get(row["task"], 0) + row.get("seconds", 0), 3)
+        return seconds
+
+    def backward_transfer(self) -> float | None:
+        """The mean change in top-1 of earlier tasks, from their own end to the end of the latest one."""
+        if len(self.matrix) < 2:
+            return None
+        *earlier, latest = self.matrix
+        return fmean(self.matrix[latest][task] - self.matrix[task][task] for task in earlier)
+
+
+def accuracy_results(tasks: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """The part that the results of `fit`, `validate` and `test` share."""
+    scores = [task["top1"] for task in tasks.values() if task.get("top1") is not None]
+    return {"format_version": RESULTS_VERSION, "tasks": tasks, "mean_top1": fmean(scores) if scores else None}

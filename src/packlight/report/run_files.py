@@ -1,0 +1,35 @@
+"""The files in a run's folder."""
+
+import csv
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+from packlight.files import write_atomically
+
+CONFIG = "config.yaml"
+LAST_CHECKPOINT = "last.ckpt"
+BEST_CHECKPOINT = "best.ckpt"
+METRICS = "metrics.csv"
+PACK = "pack.safetensors"
+RESULTS = "results.json"
+EVALUATION_RESULTS = {"val": "results-validate.json", "test": "results-test.json"}
+
+
+def write_results(path: Path, results: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps(results, indent=2) + "\n")
+
+
+def write_metrics(path: Path, rows: list[dict[str, Any]]) -> None:
+    """One row an epoch. A column that an epoch lacks is empty."""
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
+    writer.writeheader()
+    writer.writerows({key: _as_text(value) for key, value in row.items()} for row in rows)
+    write_atomically(path, text.getvalue())
+
+
+def _as_text(value: Any) -> Any:
+    """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r'")) else value

@@ -1,0 +1,59 @@
+"""Results as plain text for a terminal."""
+
+from collections.abc import Sequence
+from typing import Any
+
+_COLUMNS = {
+    "top1": "top-1",
+    "top5": "top-5",
+    "before_pruning": "before pruning",
+    "after_pruning": "after pruning",
+    "samples": "images",
+    "weights_owned": "weights owned",
+    "evaluated_on": "measured on",
+}
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+    """Aligned columns. Floats show as percentages, and None as a dash."""
+    cells = [list(header), *([_cell(value) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    textual = [any(isinstance(row[column], str) for row in rows) for column in range(len(header))]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if left else cell.rjust(width)
+            for cell, width, left in zip(row, widths, textual, strict=True)
+        ).rstrip()
+        for row in cells
+    )
+
+
+def printable(text: str) -> str:
+    """A user's text with its control characters spelled out, so that they cannot steer the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def summary(results: dict[str, Any]) -> str:
+    """A row a task, and a line of totals."""
+    tasks = results["tasks"]
+    if not tasks:
+        return "No task is finished yet."
+    keys = [key for key in _COLUMNS if any(task.get(key) is not None for task in tasks.values())]
+    rows = [
+        [name + " (recorded)" * task.get("recorded", False), *(task.get(key) for key in keys)]
+        for name, task in tasks.items()
+    ]
+    totals = [f"mean top-1 {_cell(results['mean_top1'])}"]
+    if results.get("backward_transfer") is not None:
+        totals.append(f"backward transfer {100 * results['backward_transfer']:+.1f} points")
+    if "weights" in results:
+        totals.append(f"{results['weights']['free']:,} of {results['weights']['total']:,} weights free")
+    return table(["task", *(_COLUMNS[key] for key in keys)], rows) + "\n\n" + ", ".join(totals)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.1%}"
+    if isinstance(value, int):
+        return f"{value:,}"
+    return "-" if value is None else printable(str(value))
