@@ -6,6 +6,7 @@ from typing import Any
 # Resolved on first use, so that `packlight --help` imports no torch and `load_pack` no Lightning.
 _HOMES = {
     "PackNetTask": "packlight.modules.packnet_task",
+    "Classifier": "packlight.modules.classifier",
     "TaskData": "packlight.data.datamodule",
     "load_pack": "packlight.pack.file",
     "PacklightError": "packlight.errors",

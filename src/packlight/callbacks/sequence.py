@@ -48,7 +48,7 @@ class TaskSequence(Callback):
         phase, epoch = module.schedule.locate(module.position.epochs)
         lr = phase.lr_at(epoch + index / trainer.num_training_batches)
         for group in trainer.optimizers[0].param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group.get("lr_factor", 1)
 
     def on_validation_start(self, trainer: Trainer, module: TaskModule) -> None:  # type: ignore[override]
         _share_statistics(module)

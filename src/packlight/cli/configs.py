@@ -2,7 +2,7 @@
 
 import json
 import re
-from pathlib import Path
+from itertools import pairwise
 from typing import Any
 
 import yaml
@@ -51,7 +51,7 @@ def read_config(name: str) -> dict[str, Any]:
     """The settings in a config file."""
     path = user_path(name)
     require(path.exists(), f"there is no config file {path}.")
-    config = parse_yaml(Path(path).read_bytes(), path)
+    config = parse_yaml(path.read_bytes(), path)
     require(isinstance(config, dict), f"{path} holds no settings: expected keys such as `model` and `data`.")
     return config
 
@@ -63,14 +63,14 @@ def split_flags(args: list[str]) -> list[str]:
 
 def flag_value(args: list[str], *flags: str) -> str | None:
     """The last value that any of these flags is given."""
-    values = [value for flag, value in zip(args, args[1:], strict=False) if flag in flags]
+    values = [value for flag, value in pairwise(args) if flag in flags]
     return values[-1] if values else None
 
 
 def inline_configs(args: list[str]) -> list[str]:
     """The arguments, with each config file and each structured flag replaced by its JSON."""
     result = list(args)
-    for index, (flag, value) in enumerate(zip(args, args[1:], strict=False), start=1):
+    for index, (flag, value) in enumerate(pairwise(args), start=1):
         if flag in ("--config", "-c"):
             result[index] = json.dumps(read_config(value), default=str)
         elif _STRUCTURED_FLAGS.fullmatch(flag) and value.lstrip().startswith(("[", "{")):

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import secrets
 import shlex
 import sys
@@ -58,7 +59,7 @@ def train(command: str, args: list[str]) -> int:
     try:
         TrainingCLI(command, split_flags(args))
     except ArgumentError as error:
-        raise PacklightError(f"{error}\n`packlight {command} --help` lists the settings.") from None
+        raise PacklightError(f"{_gist(error)}\n`packlight {command} --help` lists the settings.") from None
     except SIGTERMException:  # Lightning would exit with status 0.
         print("packlight: terminated. --ckpt_path with the run's last.ckpt continues it.", file=sys.stderr)
         return 143
@@ -118,7 +119,7 @@ class TrainingCLI(LightningCLI):
         require(self.checkpoint or self.command == "fit", f"{self.command} needs --ckpt_path RUN/last.ckpt.")
         self.folder = self._choose_folder(settings.trainer.default_root_dir)
         settings.trainer.default_root_dir = str(self.folder)
-        config = json.loads(self._parser(self.command).dump(settings, format="json", skip_none=False))
+        config = json.loads(self._parser(self.command).dump(settings, format="json", skip_unset=False))
         run_id = (self.saved or {}).get("run_id") or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)
         _point_wandb_at(settings.trainer.logger, self.folder, run_id)
         try:
@@ -135,6 +136,8 @@ class TrainingCLI(LightningCLI):
             isinstance(c, ProgressBar) for c in callbacks
         ):
             callbacks = [*callbacks, PhaseBar()]
+        if settings.val_check_interval is not None:  # So that it is refused by name, not by Lightning.
+            kwargs["check_val_every_n_epoch"] = 1
         return super().instantiate_trainer(callbacks=callbacks, **kwargs)
 
     def _choose_folder(self, setting: object) -> Path:
@@ -142,7 +145,7 @@ class TrainingCLI(LightningCLI):
             return user_path(str(setting))
         if self.checkpoint:
             return self.checkpoint.parent
-        if rank_zero_only.rank == 0:
+        if _is_first_rank():
             return run_folder.unused_folder()
         require(_FOLDER_VARIABLE in os.environ, "with an outside launcher, set --trainer.default_root_dir.")
         return Path(os.environ[_FOLDER_VARIABLE])
@@ -156,7 +159,7 @@ class TrainingCLI(LightningCLI):
         return {"datamodule": self.datamodule, "ckpt_path": self.checkpoint, "weights_only": True}
 
     def fit(self, **_: Any) -> None:
-        writes = rank_zero_only.rank == 0 and not self.trainer.fast_dev_run  # type: ignore[attr-defined]
+        writes = _is_first_rank() and not self.trainer.fast_dev_run  # type: ignore[attr-defined]
         if writes:
             run_folder.check_available(self.folder, self.checkpoint)
         arguments = self._prepare()
@@ -192,6 +195,20 @@ class TrainingCLI(LightningCLI):
             print(f"Stopped after {done} of {planned} epochs. To go on: packlight fit --ckpt_path {last}")
         names = sorted(file.name for file in self.folder.iterdir() if not file.name.startswith("."))
         print(f"Files in {_short(self.folder)}: {', '.join(names)}")
+
+
+def _gist(error: ArgumentError) -> str:
+    """jsonargparse's message on one line, without its account of each alternative of an optional type."""
+    noise = ("Does not validate", "Subtypes:", "Errors:", "Given value", "Expected a <class 'NoneType'>")
+    lines = [line.strip().removeprefix("- ") for line in str(error).splitlines()]
+    text = " ".join(dict.fromkeys(line for line in lines if not line.startswith(noise)))
+    text = re.sub(r"Problem with given class_path '([^']*)'|Parser key \"([^\"]*)\"", r"\1\2", text)
+    return re.sub(r"<class '([^']*)'>|typing\.", r"\1", text)
+
+
+def _is_first_rank() -> bool:
+    """Known from the launcher's environment, before the trainer has joined the other ranks."""
+    return getattr(rank_zero_only, "rank", 0) == 0
 
 
 def _short(path: Path) -> str:

@@ -124,9 +124,9 @@ class TaskModule(LightningModule):
         """The parameters that this phase's optimiser gets."""
         return [*self.backbone.parameters(), *self.head(phase.task).parameters()]
 
-    def undecayed(self) -> list[nn.Parameter]:
-        """The parameters that weight decay must leave alone."""
-        return []
+    def special_group(self) -> dict[str, Any] | None:
+        """An optimiser group for some of those parameters. Its `lr_factor` scales the learning rate."""
+        return None
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
         """The loss under "loss", and anything else to log."""
@@ -223,7 +223,7 @@ class TaskModule(LightningModule):
         try:
             with torch.no_grad():
                 size = self.preprocess.size
-                copy.deepcopy(self.backbone).train()(torch.zeros(1, 3, size, size, dtype=self.dtype))
+                copy.deepcopy(self.backbone).train()(self.standardise.mean.new_zeros(1, 3, size, size))
         except ValueError:
             raise PacklightError(
                 "this backbone's BatchNorm cannot train on a batch of one image. Raise data.batch_size."
@@ -291,7 +291,7 @@ class TaskModule(LightningModule):
         return F.cross_entropy(logits.float(), batch.labels, label_smoothing=self.label_smoothing)
 
     def configure_optimizers(self) -> Optimizer:
-        return build_optimizer(self.phase, self.trainable(self.phase), self.undecayed())
+        return build_optimizer(self.phase, self.trainable(self.phase), self.special_group())
 
     def select_trainable(self) -> None:
         """Keep gradients from the parameters that this phase does not train."""
@@ -361,7 +361,7 @@ class TaskModule(LightningModule):
         for top in ("top1", "top5"):
             if values := [task[top] for task in self.scores.values() if task[top] is not None]:
                 means[f"{split}_{top}"] = sum(values) / len(values)
-        self.log_dict(means, logger=False)
+        self.log_dict(means, logger=self.trainer.state.fn != "fit")  # In fit, curves are logged by task.
         return means
 
     # Checkpoints.

@@ -45,16 +45,18 @@ def needs_contiguous(name: str) -> bool:
     return issubclass(optimizer_class(name), (torch.optim.LBFGS, torch.optim.Muon))
 
 
-def build_optimizer(phase: Phase, parameters: list[nn.Parameter], undecayed: list[nn.Parameter]) -> Optimizer:
-    """A fresh optimiser for a phase. Those of `parameters` that are in `undecayed` get no weight decay."""
+def build_optimizer(
+    phase: Phase, parameters: list[nn.Parameter], special: dict[str, Any] | None = None
+) -> Optimizer:
+    """A fresh optimiser for a phase. The parameters in the `special` group get its settings."""
     kind = optimizer_class(phase.optimizer)
     args = {**(_SGD_ARGS if kind is torch.optim.SGD else {}), **phase.optimizer_args, "lr": phase.lr}
-    exempt = set(map(id, undecayed)) if "weight_decay" in inspect.signature(kind).parameters else set()
-    groups: list[dict[str, Any]] = [{"params": [p for p in parameters if id(p) not in exempt]}]
-    if exempt:
-        groups.append({"params": [p for p in parameters if id(p) in exempt], "weight_decay": 0.0})
+    groups: list[dict[str, Any]] = [{"params": parameters}]
+    if special and not issubclass(kind, torch.optim.LBFGS):  # LBFGS takes one group, and has no decay.
+        apart = set(map(id, special["params"]))
+        groups = [{"params": [p for p in parameters if id(p) not in apart]}, special]
     try:
-        return _MuonWithAdamW(groups, args) if kind is torch.optim.Muon else kind(groups, **args)  # type: ignore[call-arg]
+        return _MuonWithAdamW(groups, args) if kind is torch.optim.Muon else kind(groups, **args)
     except (TypeError, ValueError, RuntimeError) as error:
         raise PacklightError(f"optimizer_args do not suit {phase.optimizer}: {error}") from None
 
@@ -74,7 +76,7 @@ class _MuonWithAdamW(Optimizer):
             view.grad = None if parameter.grad is None else parameter.grad.view_as(view)
         for part in self._parts:
             for group in part.param_groups:
-                group["lr"] = self.param_groups[0]["lr"]
+                group["lr"] = self.param_groups[0]["lr"] * group.get("lr_factor", 1)
             part.step()
         return loss
 

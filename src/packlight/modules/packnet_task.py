@@ -1,12 +1,10 @@
 """PackNet: train, prune and retrain each task in turn, in the weights that earlier tasks left free."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any, Literal
 
 from lightning.pytorch import Callback
 from torch import nn
-from torch.func import functional_call
 
 from packlight.callbacks.packing import GradientMasks, NormFreezing, Pruning
 from packlight.errors import PacklightError, require
@@ -46,7 +44,7 @@ class PackNetTask(TaskModule):
                 or one a task. 0 leaves a task unpruned. Null gives all tasks equal shares.
             reserve: With equal shares, how many to keep free for tasks that are added later.
             norm: What becomes of BatchNorm, biases and all else that is not a prunable weight. frozen keeps
-                the first task's, as published. per_task keeps a small copy for each task, and is more accurate.
+                the first task's, as published. per_task keeps a copy for each task, and is more accurate.
         """
         super().__init__(**kwargs)
         require(reserve >= 0, f"reserve must be 0 or more, not {reserve}.")
@@ -109,13 +107,8 @@ class PackNetTask(TaskModule):
         ]
 
     def network(self, task: str) -> Network:
-        live, pack = super().network(task), Pack(self.contents())
-        if task not in pack.tasks:
-            return live
-        assert isinstance(live, nn.Module)
-        tensors = {f"backbone.{key}": tensor for key, tensor in pack.state(task).items()}
-        tensors |= {f"head.{key}": tensor for key, tensor in pack.task(task).head.items()}
-        return partial(functional_call, live, {key: t.to(self.device) for key, t in tensors.items()})
+        pack = Pack(self.contents(), allow_import=True)  # This run has built the same backbone already.
+        return pack.network(task).to(self.device) if task in pack.tasks else super().network(task)
 
     def contents(self) -> Contents:
         return self.ledger.contents()

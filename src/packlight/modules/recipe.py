@@ -77,5 +77,5 @@ def _checked(phase: Phase) -> Phase:
     require(0 <= phase.lr < math.inf, f"a learning rate must be 0 or more, and finite, not {phase.lr}.")
     require(phase.step_epochs >= 1, f"step_epochs must be 1 or more, not {phase.step_epochs}.")
     require("lr" not in phase.optimizer_args, "set the learning rate with `lr`, not in optimizer_args.")
-    build_optimizer(phase, [nn.Parameter(torch.zeros(2, 2))], [])
+    build_optimizer(phase, [nn.Parameter(torch.zeros(2, 2))])
     return phase

@@ -18,7 +18,7 @@ def adapt_trainer(trainer: Trainer, backbone: nn.Module, epochs: int, validate_e
             "min_steps": trainer.min_steps,
             "val_check_interval": trainer.val_check_interval != 1.0
             or isinstance(trainer.val_check_interval, int),
-            "overfit_batches": trainer.overfit_batches,
+            "overfit_batches": trainer.overfit_batches,  # type: ignore[attr-defined]
         }.items():
             require(
                 not is_set,
@@ -41,7 +41,7 @@ def adapt_trainer(trainer: Trainer, backbone: nn.Module, epochs: int, validate_e
     )
     limit = trainer.max_epochs
     trainer.fit_loop.max_epochs = epochs if limit is None or limit < 0 else min(limit, epochs)
-    trainer.reload_dataloaders_every_n_epochs = 1
+    trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
     trainer.num_sanity_val_steps = 0
     if trainer.check_val_every_n_epoch is None:
         trainer.check_val_every_n_epoch = validate_every

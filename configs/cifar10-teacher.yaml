@@ -1,0 +1,16 @@
+# The teacher of the CIFAR-10 study in docs/distillation.md. A tenth of the training images is held out, so
+# that students can be tuned on images that their teacher has not seen.
+seed_everything: 0
+model:
+  class_path: packlight.Classifier
+  init_args:
+    backbone: convnet
+    epochs: 20
+data:
+  root: data
+  holdout: 0.1
+  tasks:
+    - {name: cifar10, source: cifar10}
+trainer:
+  precision: bf16-mixed
+  default_root_dir: runs/cifar10-teacher

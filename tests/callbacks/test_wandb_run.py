@@ -1,0 +1,61 @@
+"""The real client runs offline, and its record files are read back."""
+
+import json
+import os
+import struct
+from pathlib import Path
+
+from support import CONFIGS, command, fit_args, pack_bytes, results
+from wandb.proto.wandb_internal_pb2 import Record
+
+BLOCK, HEADER = 32768, 7
+
+
+def records(file):
+    """A .wandb file is a LevelDB log: blocks of fragments, each with a checksum, a length and a kind."""
+    content, offset, parts = file.read_bytes(), HEADER, b""
+    while offset + HEADER <= len(content):
+        if BLOCK - offset % BLOCK < HEADER:
+            offset += BLOCK - offset % BLOCK
+            continue
+        _, length, kind = struct.unpack_from("<IHB", content, offset)
+        parts += content[offset + HEADER : offset + HEADER + length]
+        offset += HEADER + length
+        if kind in (1, 4):  # A whole record, or its last fragment.
+            yield Record.FromString(parts)
+            parts = b""
+
+
+def values(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def test_a_resumed_sequence_is_one_run_with_config_curves_table_and_pack():
+    os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    os.environ |= {f"WANDB_{kind}_DIR": str(Path(kind).absolute()) for kind in ("DATA", "CACHE", "CONFIG")}
+    first = command(*fit_args("run", {"config": CONFIGS / "wandb.yaml", "trainer.max_epochs": 4}))
+    assert first.returncode == 0, first.stderr
+    second = command("fit", "--ckpt_path", "run/last.ckpt")
+    assert second.returncode == 0, second.stderr
+
+    files = sorted(Path("run/wandb").glob("offline-run-*/*.wandb"))
+    logged = [record for file in files for record in records(file)]
+    assert len(files) == 2
+    assert len({record.run.run_id for record in logged if record.HasField("run")}) == 1
+
+    config = {k: v for record in logged for k, v in values(record.config.update).items()}
+    assert config["model"]["init_args"]["epochs"] == 2
+
+    history = [values(record.history.item) for record in logged if record.HasField("history")]
+    steps = [row["trainer/global_step"] for row in history]
+    assert steps == sorted(steps)
+    for name, task in results("run")["tasks"].items():
+        assert sum(f"{name}/train_loss" in row for row in history) == 3
+        assert [row[f"{name}/top1"] for row in history if f"{name}/top1" in row][-1] == task["top1"]
+
+    table = json.loads(next(files[1].parent.rglob("accuracy*.table.json")).read_text())
+    assert table["columns"] == ["after", "a", "b", "c"]
+    assert table["data"][-1] == ["c", *results("run")["accuracy_matrix"]["c"].values()]
+
+    pack = [record.artifact for record in logged if record.artifact.type == "model"][-1]
+    assert Path(pack.manifest.contents[0].local_path).read_bytes() == pack_bytes("run")

@@ -1,0 +1,29 @@
+import os
+
+import pytest
+import torch
+from support import fit
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has its own working folder and caches, and leaves the environment as it was."""
+    before = dict(os.environ)
+    monkeypatch.chdir(tmp_path)
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path / ".cache")
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture(scope="session")
+def digits_run(tmp_path_factory):
+    """A finished run of three small digit tasks. Tests must not change it."""
+    return fit(tmp_path_factory.mktemp("shared") / "run")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")

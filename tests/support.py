@@ -1,0 +1,159 @@
+"""Small runs through the real command line, and the files that they need."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+import packlight
+from packlight.callbacks.sequence import BoundaryCallback
+from packlight.cli.main import main
+
+ROOT = Path(__file__).parent.parent
+CONFIGS = ROOT / "configs"
+WIDTHS = [8, 12, 16]
+TASKS = [
+    {"name": name, "source": "digits", "classes": classes, "per_class": 20}
+    for name, classes in {"a": ["0", "1", "2"], "b": ["3", "4"], "c": ["5", "6", "7"]}.items()
+]
+SMALL = {
+    "model.backbone_args": {"widths": WIDTHS},
+    "model.epochs": 2,
+    "model.retrain_epochs": 1,
+    "data.tasks": TASKS,
+    "data.image_size": 8,
+    "data.batch_size": 16,
+    "trainer.accelerator": "cpu",
+    "trainer.enable_progress_bar": False,
+}
+TWO_RANKS = {"trainer.devices": 2, "trainer.strategy": "ddp"}
+
+
+def flags(settings):
+    """Command-line arguments. A setting of `...` is left out."""
+    pairs = ((key, value) for key, value in settings.items() if value is not ...)
+    return [
+        part for k, v in pairs for part in (f"--{k}", str(v) if isinstance(v, str | Path) else json.dumps(v))
+    ]
+
+
+def fit_args(folder, settings=None):
+    settings = settings or {}
+    first = {key: settings[key] for key in ("config", "model") if key in settings}
+    if "model" in first and first["model"] != "PackNetTask":
+        first["model.retrain_epochs"] = ...
+    return ["fit", *flags({**first, **SMALL, **first, "trainer.default_root_dir": folder, **settings})]
+
+
+def fit(folder, settings=None):
+    """Run a small `packlight fit` in this process, or in its own if it has several ranks."""
+    if "trainer.devices" in (settings or {}):
+        done = command(*fit_args(folder, settings))
+        assert done.returncode == 0, done.stderr
+    else:
+        assert main(fit_args(folder, settings)) == 0
+    return Path(folder)
+
+
+def cli(*args):
+    return main([str(arg) for arg in args])
+
+
+def refusal(capsys, *args):
+    """The message of a command that must fail with one clear error."""
+    capsys.readouterr()
+    assert cli(*args) == 1
+    error = capsys.readouterr().err
+    assert error.count("packlight: error: ") == 1
+    assert "Traceback" not in error
+    return error
+
+
+def process_args(*args):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1"}
+    return {"args": [sys.executable, "-m", "packlight", *map(str, args)], "env": environment, "text": True}
+
+
+def command(*args):
+    return subprocess.run(**process_args(*args), capture_output=True, timeout=400)
+
+
+def results(folder, name="results.json"):
+    return json.loads(Path(folder, name).read_text())
+
+
+def pack_of(folder):
+    return packlight.load_pack(Path(folder, "pack.safetensors"), allow_import=True)
+
+
+def pack_bytes(folder):
+    return Path(folder, "pack.safetensors").read_bytes()
+
+
+def probe(size=8, count=6):
+    return torch.rand(count, 3, size, size, generator=torch.Generator().manual_seed(0))
+
+
+@torch.no_grad()
+def logits(folder, task, size=8):
+    return pack_of(folder).network(task)(probe(size))
+
+
+def write_images(root, classes=("cat", "dog"), count=6, size=(12, 10), seed=0):
+    """Class folders of noisy PNGs, each class with a colour of its own."""
+    random = np.random.default_rng(seed)
+    for label, name in enumerate(classes):
+        Path(root, name).mkdir(parents=True, exist_ok=True)
+        for index in range(count):
+            pixels = random.integers(0, 90, (size[1], size[0], 3), np.uint8)
+            pixels[..., label % 3] += 150
+            Image.fromarray(pixels).save(Path(root, name, f"{index}.png"))
+    return Path(root)
+
+
+class Witness(BoundaryCallback):
+    """Saves the live backbone and head at the end of each task, on each rank, apart from any pack."""
+
+    def on_task_end(self, module, task):
+        seen = {"backbone": module.backbone.state_dict(), "head": module.head(task).state_dict()}
+        if hasattr(module, "ledger"):
+            seen["owners"] = module.ledger.owners
+        torch.save(seen, Path(module.trainer.default_root_dir, f"{task}-rank{module.global_rank}.pt"))
+
+
+WITNESS = {"trainer.callbacks": [{"class_path": "support.Witness"}]}
+
+
+@torch.no_grad()
+def witnessed_logits(folder, task, size=8):
+    """The logits of a task's live network at the moment when the task was finished."""
+    seen = torch.load(Path(folder, f"{task}-rank0.pt"), map_location="cpu")
+    network = pack_of(folder).network(task)
+    network.backbone.load_state_dict(seen["backbone"])
+    network.head.load_state_dict(seen["head"])
+    return network(probe(size))
+
+
+def dropout_net():
+    """A user's factory with dropout, biases, LayerNorm, tied weights and a layer that is never used."""
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Dropout(0.2))
+            self.mix = self.same_mix = nn.Linear(8, 8)
+            self.norm, self.spare, self.out = nn.LayerNorm(8), nn.Linear(8, 2), nn.Linear(8, 1000)
+
+        def forward(self, images):
+            return self.out(self.norm(self.same_mix(self.mix(self.stem(images).mean((2, 3))).relu())))
+
+    return Net()
+
+
+DROPOUT_NET = {"model.backbone": "support.dropout_net", "model.backbone_args": ...}
