@@ -7,6 +7,8 @@ from typing import Any
 _HOMES = {
     "PackNetTask": "packlight.modules.packnet_task",
     "Classifier": "packlight.modules.classifier",
+    "VIDStudent": "packlight.modules.vid_student",
+    "BNReference": "packlight.modules.bn_reference",
     "TaskData": "packlight.data.datamodule",
     "load_pack": "packlight.pack.file",
     "PacklightError": "packlight.errors",

@@ -27,6 +27,7 @@ from packlight.data.datamodule import TaskData
 from packlight.errors import PacklightError, require
 from packlight.files import user_path
 from packlight.modules.base import TaskModule
+from packlight.modules.teacher import names_a_pack
 from packlight.report import run_files
 from packlight.report.text import summary
 
@@ -125,7 +126,7 @@ class TrainingCLI(LightningCLI):
         try:
             super().instantiate_classes()
         except (ValueError, MisconfigurationException) as error:
-            raise PacklightError(str(error)) from error
+            raise PacklightError(_gist(error)) from error
         self.model.config, self.model.run_id = _portable(config), run_id
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
@@ -197,7 +198,7 @@ class TrainingCLI(LightningCLI):
         print(f"Files in {_short(self.folder)}: {', '.join(names)}")
 
 
-def _gist(error: ArgumentError) -> str:
+def _gist(error: Exception) -> str:
     """jsonargparse's message on one line, without its account of each alternative of an optional type."""
     noise = ("Does not validate", "Subtypes:", "Errors:", "Given value", "Expected a <class 'NoneType'>")
     lines = [line.strip().removeprefix("- ") for line in str(error).splitlines()]
@@ -225,6 +226,9 @@ def _portable(config: dict[str, Any]) -> dict[str, Any]:
         for task in data["tasks"] or []:
             if task["source"] != "digits":
                 task["root"] = str(user_path(task["root"] or "data"))
+    arguments = model["init_args"]
+    if "teacher" in arguments and names_a_pack(arguments["teacher"]):
+        arguments["teacher"] = str(user_path(arguments["teacher"]))
     if model["class_path"].startswith("packlight."):
         model["class_path"] = "packlight." + model["class_path"].rpartition(".")[2]
     return config

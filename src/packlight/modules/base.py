@@ -124,9 +124,9 @@ class TaskModule(LightningModule):
         """The parameters that this phase's optimiser gets."""
         return [*self.backbone.parameters(), *self.head(phase.task).parameters()]
 
-    def special_group(self) -> dict[str, Any] | None:
-        """An optimiser group for some of those parameters. Its `lr_factor` scales the learning rate."""
-        return None
+    def special_groups(self) -> list[dict[str, Any]]:
+        """Optimiser groups for some of those parameters. A group's `lr_factor` scales its learning rate."""
+        return []
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
         """The loss under "loss", and anything else to log."""
@@ -222,8 +222,7 @@ class TaskModule(LightningModule):
             return
         try:
             with torch.no_grad():
-                size = self.preprocess.size
-                copy.deepcopy(self.backbone).train()(self.standardise.mean.new_zeros(1, 3, size, size))
+                copy.deepcopy(self.backbone).train()(self.blank_images(1))
         except ValueError:
             raise PacklightError(
                 "this backbone's BatchNorm cannot train on a batch of one image. Raise data.batch_size."
@@ -272,6 +271,10 @@ class TaskModule(LightningModule):
     def head(self, task: str) -> nn.Module:
         return self.heads[list(self.data.tasks).index(task)]
 
+    def blank_images(self, count: int) -> Tensor:
+        """An input for a trial pass through the backbone."""
+        return self.standardise.mean.new_zeros(count, 3, self.preprocess.size, self.preprocess.size)
+
     def packed_task(self, name: str) -> PackedTask:
         task = self.data.tasks[name]
         return PackedTask(name, task.classes, task.preprocess, snapshot(state_of(self.head(name))))
@@ -291,7 +294,7 @@ class TaskModule(LightningModule):
         return F.cross_entropy(logits.float(), batch.labels, label_smoothing=self.label_smoothing)
 
     def configure_optimizers(self) -> Optimizer:
-        return build_optimizer(self.phase, self.trainable(self.phase), self.special_group())
+        return build_optimizer(self.phase, self.trainable(self.phase), self.special_groups())
 
     def select_trainable(self) -> None:
         """Keep gradients from the parameters that this phase does not train."""

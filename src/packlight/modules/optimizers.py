@@ -2,7 +2,7 @@
 
 import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -46,15 +46,15 @@ def needs_contiguous(name: str) -> bool:
 
 
 def build_optimizer(
-    phase: Phase, parameters: list[nn.Parameter], special: dict[str, Any] | None = None
+    phase: Phase, parameters: list[nn.Parameter], special: Sequence[dict[str, Any]] = ()
 ) -> Optimizer:
-    """A fresh optimiser for a phase. The parameters in the `special` group get its settings."""
+    """A fresh optimiser for a phase. The parameters in a `special` group get its settings."""
     kind = optimizer_class(phase.optimizer)
     args = {**(_SGD_ARGS if kind is torch.optim.SGD else {}), **phase.optimizer_args, "lr": phase.lr}
     groups: list[dict[str, Any]] = [{"params": parameters}]
     if special and not issubclass(kind, torch.optim.LBFGS):  # LBFGS takes one group, and has no decay.
-        apart = set(map(id, special["params"]))
-        groups = [{"params": [p for p in parameters if id(p) not in apart]}, special]
+        apart = {id(parameter) for group in special for parameter in group["params"]}
+        groups = [{"params": [p for p in parameters if id(p) not in apart]}, *special]
     try:
         return _MuonWithAdamW(groups, args) if kind is torch.optim.Muon else kind(groups, **args)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -10,6 +10,11 @@ from packlight.errors import require
 _PLAIN_BATCHNORM = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
+def synchronises_batchnorm(trainer: Trainer) -> bool:
+    """Whether `sync_batchnorm` is set. The trainer has no public attribute for it."""
+    return getattr(trainer.strategy, "_layer_sync", None) is not None
+
+
 def adapt_trainer(trainer: Trainer, backbone: nn.Module, epochs: int, validate_every: int) -> None:
     """Make `trainer` run `epochs` epochs, or stop earlier at its own `max_epochs`, to be resumed."""
     if not trainer.fast_dev_run:  # type: ignore[attr-defined]
@@ -33,7 +38,7 @@ def adapt_trainer(trainer: Trainer, backbone: nn.Module, epochs: int, validate_e
         "EarlyStopping would end the whole run and not one phase. Set --model.epochs.",
     )
     require(
-        getattr(trainer.strategy, "_layer_sync", None) is None
+        not synchronises_batchnorm(trainer)
         or all(
             type(layer) in _PLAIN_BATCHNORM for layer in backbone.modules() if isinstance(layer, _BatchNorm)
         ),

@@ -9,11 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from packlight.errors import PacklightError, listing, nearest, require
-from packlight.networks.builtin import BUILTIN
+from packlight.networks.builtin import BUILTIN, builtin_factory
 from packlight.networks.classifier import IMAGENET_MEAN, IMAGENET_STD, Pool
 from packlight.networks.state import evaluating
+from packlight.networks.surgery import remove_batchnorm
 
 Family = Literal["builtin", "timm", "torchvision", "factory"]
+
+WITHOUT_BATCHNORM = "without_batchnorm"  # An argument of any backbone, which its factory never sees.
 
 _TORCHVISION = "torchvision.models."
 # A pack stores its backbone's arguments, and must not be able to make a library read files or URLs.
@@ -30,7 +33,7 @@ class BackboneSpec:
     @property
     def family(self) -> Family:
         """Where the architecture comes from. Finding out imports nothing that the name points to."""
-        if self.name in BUILTIN:
+        if builtin_factory(self.name):
             return "builtin"
         import timm
         from torchvision import models
@@ -45,7 +48,7 @@ class BackboneSpec:
             return "factory"
         raise PacklightError(
             f"unknown backbone {self.name!r}: give a built-in name, a timm name, or the import path of a "
-            f"function that returns a network. {nearest(self.name, [*BUILTIN, *timm.list_models()])}"
+            f"function that returns a network. {nearest(self.name, [*BUILTIN, 'wrn-16-1', *timm.list_models()])}"
         )
 
 
@@ -71,9 +74,11 @@ def native_input(spec: BackboneSpec, pretrained: bool) -> tuple[int, tuple[float
 
 def sized(spec: BackboneSpec, image_size: int) -> BackboneSpec:
     """`spec` with the image size among its arguments, if the architecture is built for one size."""
-    if spec.family == "timm" and _timm_config(spec.name).fixed_input_size:
-        return replace(spec, args={"img_size": image_size, **spec.args})
-    return spec
+    if builtin := builtin_factory(spec.name):
+        fixed = "img_size" in inspect.signature(builtin).parameters
+    else:
+        fixed = spec.family == "timm" and _timm_config(spec.name).fixed_input_size
+    return replace(spec, args={"img_size": image_size, **spec.args}) if fixed else spec
 
 
 def build_network(spec: BackboneSpec, pretrained: bool = False, **timm_args: Any) -> nn.Module:
@@ -85,12 +90,13 @@ def build_network(spec: BackboneSpec, pretrained: bool = False, **timm_args: Any
         f"backbone_args may not load weights ({listing(loading)}): use `pretrained`, or a factory of yours.",
     )
     require(not (pretrained and family == "builtin"), f"backbone {spec.name!r} has no pretrained weights.")
+    own_args = {key: value for key, value in spec.args.items() if key != WITHOUT_BATCHNORM}
     try:
-        network = _construct(spec, pretrained, timm_args)
+        network = _construct(replace(spec, args=own_args), pretrained, timm_args)
     except Exception as error:  # Other people's code: whatever it raises, the setting is the cause.
         raise PacklightError(f"cannot build backbone {spec.name!r}: {_reason(error)}") from error
     require(isinstance(network, nn.Module), f"backbone {spec.name!r} did not return a torch.nn.Module.")
-    return network
+    return remove_batchnorm(network) if spec.args.get(WITHOUT_BATCHNORM) else network
 
 
 def build_backbone(spec: BackboneSpec, image_size: int, pretrained: bool = False) -> Backbone:
@@ -127,8 +133,8 @@ def unused_parameters(network: nn.Module, image_size: int) -> list[nn.Parameter]
 
 
 def _construct(spec: BackboneSpec, pretrained: bool, timm_args: dict[str, Any]) -> Any:
-    if spec.family == "builtin":
-        return BUILTIN[spec.name](**spec.args)
+    if builtin := builtin_factory(spec.name):
+        return builtin(**spec.args)
     if spec.family == "timm":
         import timm
 

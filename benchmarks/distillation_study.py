@@ -1,0 +1,108 @@
+"""The distillation figures of docs/distillation.md. Run it again to continue where it stopped.
+
+Each method has the same number of candidate settings. They are compared on held-out training images with
+seed 0, and only the winner is run with the other seeds and scored on the test set.
+"""
+
+import argparse
+import json
+import re
+import statistics
+from pathlib import Path
+
+from packlight.cli.main import main
+
+CONFIGS = Path(__file__).parent.parent / "configs"
+
+
+def alone(*rates: float) -> list[dict[str, str]]:
+    return [{"model": "packlight.Classifier", "model.lr": str(rate)} for rate in rates]
+
+
+def weighted(*losses: dict[str, float]) -> list[dict[str, str]]:
+    return [{"model.losses": json.dumps(weights)} for weights in losses]
+
+
+def each(loss: str, *weights: float) -> list[dict[str, str]]:
+    return weighted(*({loss: weight} for weight in weights))
+
+
+# Study: the student's config, the teacher's, and each method's candidates.
+STUDIES: dict[str, tuple[str, str | None, dict[str, list[dict[str, str]]]]] = {
+    "fashion": (
+        "fashion-student",
+        "fashion-teacher",
+        {"alone": [{"model": "packlight.Classifier"}], "default": [{}]},
+    ),
+    "cifar10": (
+        "cifar10-student",
+        "cifar10-teacher",
+        {
+            "alone": alone(0.1, 0.3, 1.0),
+            "kd": each("kd", 1, 4, 16),
+            "fitnet": each("fitnet", 1, 10, 100),
+            "attention": each("attention", 100, 1000, 10000),
+            "vid": each("vid", 1, 10, 100),
+            "vid_lp": each("vid_lp", 1, 10, 100),
+        },
+    ),
+}
+
+
+def packlight(*args: object) -> None:
+    if main([str(arg) for arg in args]):
+        raise SystemExit(1)
+
+
+def fit(config: str, folder: Path, root: str, settings: dict[str, str]) -> float:
+    """Train unless that is done, and return the top-1 on held-out training images."""
+    results, checkpoint = folder / "results.json", folder / "last.ckpt"
+    if not checkpoint.exists():
+        flags = [part for key, value in settings.items() for part in (f"--{key}", value)]
+        where = ["--data.root", root, "--trainer.default_root_dir", folder]
+        packlight("fit", "--config", CONFIGS / f"{config}.yaml", *where, *flags)
+    elif not (results.exists() and json.loads(results.read_text())["finished"]):
+        packlight("fit", "--ckpt_path", checkpoint)
+    return json.loads(results.read_text())["mean_top1"]
+
+
+def test(folder: Path) -> float:
+    results = folder / "results-test.json"
+    if not results.exists():
+        packlight("test", "--ckpt_path", folder / "last.ckpt")
+    return json.loads(results.read_text())["mean_top1"]
+
+
+def run_method(study: str, method: str, root: str, seeds: int) -> str:
+    """Tune one method, test its best setting, and return its row of the table."""
+    config, _, methods = STUDIES[study]
+
+    def run(settings: dict[str, str], seed: int) -> tuple[float, Path]:
+        name = re.sub(r"[^\w.]+", "-", " ".join([method, *settings.values(), f"seed{seed}"]))
+        folder = Path("runs", study, name)
+        return fit(config, folder, root, {**settings, "seed_everything": str(seed)}), folder
+
+    held_out = [run(settings, 0)[0] for settings in methods[method]]
+    best = methods[method][held_out.index(max(held_out))]
+    scores = [100 * test(run(best, seed)[1]) for seed in range(seeds)]
+    spread = f" ± {statistics.stdev(scores):.1f}" if seeds > 1 else ""
+    tuning = ", ".join(f"{100 * score:.1f}" for score in held_out)
+    return f"| {method} | {' '.join(best.values())} | {tuning} | {statistics.mean(scores):.1f}{spread} |"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", choices=STUDIES)
+    parser.add_argument("--root", required=True, help="the data set's folder")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--methods", nargs="+", help="only these, to share a study between processes")
+    options = parser.parse_args()
+    _, teacher, candidates = STUDIES[options.study]
+    rows = ["| method | chosen | held-out top-1 of each candidate | test top-1 |", "|---|---|---|---|"]
+    if teacher:
+        held = fit(teacher, Path("runs", teacher), options.root, {})
+        rows.append(f"| teacher | | {100 * held:.1f} | {100 * test(Path('runs', teacher)):.1f} |")
+    rows += [
+        run_method(options.study, name, options.root, options.seeds) for name in options.methods or candidates
+    ]
+    print("\n".join(rows))

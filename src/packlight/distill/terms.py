@@ -1,0 +1,105 @@
+"""The terms of a distillation loss that have parameters or need maps of one size."""
+
+import math
+from collections.abc import Callable
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from packlight.distill.losses import attention_loss, fitnet_loss, vid_loss
+
+EPS = 1e-5
+
+
+class Variance(nn.Module):
+    """softplus(alpha) + eps, with one alpha a channel."""
+
+    def __init__(self, channels: int, initial: float = 5.0) -> None:
+        super().__init__()
+        excess = initial - EPS
+        alpha = excess + math.log(-math.expm1(-excess))  # The inverse of softplus, safe from overflow.
+        self.alpha = nn.Parameter(torch.full((channels,), alpha, dtype=torch.float32))
+
+    def forward(self) -> Tensor:
+        return F.softplus(self.alpha) + EPS
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def never_half(tensor: Tensor) -> Tensor:
+            """In half precision alpha's steps are rounded away, and it never moves."""
+            result = fn(tensor)
+            return tensor.to(result.device) if result.element_size() < 4 else result
+
+        return super()._apply(never_half, recurse)
+
+
+class PairTerm(nn.Module):
+    """A loss between a teacher's and a student's map, whose shapes C x H x W a trial pass has shown.
+
+    Along each axis the larger map is average-pooled to the smaller. A student's vector is grown instead.
+    """
+
+    def __init__(self, teacher: torch.Size, student: torch.Size) -> None:
+        super().__init__()
+        self.grows = student[1:].numel() == 1 < teacher[1:].numel()
+        self.student_size = (min(teacher[1], student[1]), min(teacher[2], student[2]))
+        self.teacher_size = (teacher[1], teacher[2]) if self.grows else self.student_size
+
+    def sized(self, teacher: Tensor, student: Tensor) -> tuple[Tensor, Tensor]:
+        return _pooled(teacher, self.teacher_size), _pooled(student, self.student_size)
+
+    def mean_network(self, teacher_channels: int, student_channels: int, layers: int) -> nn.Module:
+        """From the student's map to the teacher's: 1x1 convolutions without bias, with ReLU between them."""
+        width = teacher_channels
+        parts: list[nn.Conv2d | nn.ConvTranspose2d] = [nn.Conv2d(student_channels, width, 1, bias=False)]
+        if self.grows:
+            side = min(4, max(self.teacher_size))
+            parts = [nn.ConvTranspose2d(student_channels, width, side, bias=False)]
+            while side < max(self.teacher_size):
+                parts.append(nn.ConvTranspose2d(width, width, 4, stride=2, padding=1, bias=False))
+                side *= 2
+        parts += [nn.Conv2d(width, width, 1, bias=False) for _ in range(layers - len(parts))]
+        for (
+            part
+        ) in parts:  # torch's default shrinks the signal at each layer, and there is no norm to undo it.
+            nn.init.kaiming_normal_(part.weight, nonlinearity="linear" if part is parts[-1] else "relu")
+        return nn.Sequential(*[layer for part in parts for layer in (nn.ReLU(inplace=True), part)][1:])
+
+
+class VIDTerm(PairTerm):
+    """VID-I. With `linear`, VID-LP: the mean is an affine map of the student's features."""
+
+    def __init__(self, teacher: torch.Size, student: torch.Size, linear: bool = False) -> None:
+        super().__init__(teacher, student)
+        self.mean = (
+            nn.Conv2d(student[0], teacher[0], 1) if linear else self.mean_network(teacher[0], student[0], 3)
+        )
+        self.variance = Variance(teacher[0])
+
+    def forward(self, teacher: Tensor, student: Tensor) -> Tensor:
+        teacher, student = self.sized(teacher, student)
+        return vid_loss(teacher, _pooled(self.mean(student), self.teacher_size), self.variance())
+
+
+class FitNetTerm(PairTerm):
+    """Regression of the teacher's map through one convolution."""
+
+    def __init__(self, teacher: torch.Size, student: torch.Size) -> None:
+        super().__init__(teacher, student)
+        self.mean = self.mean_network(teacher[0], student[0], 1)
+
+    def forward(self, teacher: Tensor, student: Tensor) -> Tensor:
+        teacher, student = self.sized(teacher, student)
+        return fitnet_loss(teacher, _pooled(self.mean(student), self.teacher_size))
+
+
+class AttentionTerm(PairTerm):
+    """Attention transfer. It has no parameters."""
+
+    def forward(self, teacher: Tensor, student: Tensor) -> Tensor:
+        return attention_loss(*self.sized(teacher, student))
+
+
+def _pooled(maps: Tensor, size: tuple[int, int]) -> Tensor:
+    return maps if maps.shape[2:] == size else F.adaptive_avg_pool2d(maps, size)
