@@ -27,26 +27,34 @@ def each(loss: str, *weights: float) -> list[dict[str, str]]:
     return weighted(*({loss: weight} for weight in weights))
 
 
+UNTUNED = {"alone": [{"model": "packlight.Classifier"}], "default": [{}]}
+# Attention transfer is published with a pair at every resolution.
+ALL_BLOCKS = {
+    "model.pairs": json.dumps([{"teacher": f"block{n}", "student": f"block{n}"} for n in range(1, 5)])
+}
 # Study: the student's config, the teacher's, and each method's candidates.
 STUDIES: dict[str, tuple[str, str | None, dict[str, list[dict[str, str]]]]] = {
-    "fashion": (
-        "fashion-student",
-        "fashion-teacher",
-        {"alone": [{"model": "packlight.Classifier"}], "default": [{}]},
-    ),
+    "fashion": ("fashion-student", "fashion-teacher", UNTUNED),
     "cifar10": (
         "cifar10-student",
         "cifar10-teacher",
         {
-            "alone": alone(0.1, 0.3, 1.0),
+            "alone": alone(0.03, 0.1, 0.3),
             "kd": each("kd", 1, 4, 16),
-            "fitnet": each("fitnet", 1, 10, 100),
-            "attention": each("attention", 100, 1000, 10000),
-            "vid": each("vid", 1, 10, 100),
-            "vid_lp": each("vid_lp", 1, 10, 100),
+            "fitnet": each("fitnet", 3, 30, 300),
+            "attention": [{**losses, **ALL_BLOCKS} for losses in each("attention", 100, 1000, 10000)],
+            "vid": each("vid", 10, 30, 100),
+            "vid_lp": each("vid_lp", 3, 30, 300),
+            "combined": weighted({"vid": 30, "kd": 1}, {"vid": 30, "kd": 4}, {"vid": 100, "kd": 16}),
         },
     ),
+    "mlp": ("cifar10-mlp", "cifar10-teacher", UNTUNED),
+    "transfer": ("cifar10-transfer", None, {"default": [{}]}),
 }
+
+
+def label(settings: dict[str, str]) -> str:
+    return " ".join(value for key, value in settings.items() if key != "model.pairs")
 
 
 def packlight(*args: object) -> None:
@@ -78,7 +86,7 @@ def run_method(study: str, method: str, root: str, seeds: int) -> str:
     config, _, methods = STUDIES[study]
 
     def run(settings: dict[str, str], seed: int) -> tuple[float, Path]:
-        name = re.sub(r"[^\w.]+", "-", " ".join([method, *settings.values(), f"seed{seed}"]))
+        name = re.sub(r"[^\w.]+", "-", " ".join([method, label(settings), f"seed{seed}"]))
         folder = Path("runs", study, name)
         return fit(config, folder, root, {**settings, "seed_everything": str(seed)}), folder
 
@@ -87,7 +95,7 @@ def run_method(study: str, method: str, root: str, seeds: int) -> str:
     scores = [100 * test(run(best, seed)[1]) for seed in range(seeds)]
     spread = f" ± {statistics.stdev(scores):.1f}" if seeds > 1 else ""
     tuning = ", ".join(f"{100 * score:.1f}" for score in held_out)
-    return f"| {method} | {' '.join(best.values())} | {tuning} | {statistics.mean(scores):.1f}{spread} |"
+    return f"| {method} | {label(best)} | {tuning} | {statistics.mean(scores):.1f}{spread} |"
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ model:
     teacher: runs/wrn-40-2-cifar10/pack.safetensors
     backbone: wrn-16-1
     epochs: 200
-    losses: {vid: 1}
+    losses: {vid: 10}
     pairs:
       - {teacher: group1, student: group1}
       - {teacher: group2, student: group2}

@@ -8,7 +8,7 @@ model:
     teacher: runs/wrn-40-2-cifar100/pack.safetensors
     backbone: wrn-16-2
     epochs: 200
-    losses: {vid: 1}
+    losses: {vid: 10}
     pairs:
       - {teacher: group1, student: group1}
       - {teacher: group2, student: group2}

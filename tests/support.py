@@ -14,6 +14,12 @@ from torch import nn
 import packlight
 from packlight.callbacks.sequence import BoundaryCallback
 from packlight.cli.main import main
+from packlight.networks.backbones import BackboneSpec, build_backbone, sized
+from packlight.networks.classifier import Preprocess, Standardise, classifier
+from packlight.networks.state import snapshot, state_of
+from packlight.pack.contents import PackedTask
+from packlight.pack.file import save_pack
+from packlight.pack.ledger import Ledger
 
 ROOT = Path(__file__).parent.parent
 CONFIGS = ROOT / "configs"
@@ -157,3 +163,28 @@ def dropout_net():
 
 
 DROPOUT_NET = {"model.backbone": "support.dropout_net", "model.backbone_args": ...}
+
+
+def random_pack(path, seed=0, tasks=3, spec=None, size=8, per_task=True, dtype=torch.float32):
+    """Write a pack of random weights. Returns each task's logits, taken live when the task was sealed."""
+    torch.manual_seed(seed)
+    built = build_backbone(sized(spec or BackboneSpec("convnet", {"widths": [3, 5]}), size), size)
+    backbone, expected = built.network.to(dtype).eval(), {}
+    ledger, preprocess = Ledger(built.spec, backbone), Preprocess(size, size)
+    standardise = Standardise(preprocess.mean, preprocess.std).to(dtype)
+    for number in range(tasks):
+        ledger.open_task(inherit_state=per_task)
+        for key, tensor in state_of(backbone).items():
+            if key in ledger.owners:
+                fresh = torch.randn_like(tensor) / tensor[0].numel() ** 0.5
+                tensor.data = torch.where(ledger.owners[key] == ledger.current, fresh, tensor.data)
+            elif tensor.is_floating_point() and (per_task or not number):
+                tensor.data.add_(torch.rand_like(tensor), alpha=0.1)
+        ledger.prune(0.5 + 0.3 * float(torch.rand(())))
+        head, name = nn.Linear(built.features, 2 + number, dtype=dtype), f"täsk {number}"
+        classes = [f"class {index}" for index in range(2 + number)]
+        ledger.seal_task(PackedTask(name, classes, preprocess, snapshot(state_of(head))))
+        with torch.no_grad():
+            expected[name] = classifier(standardise, backbone, head)(probe(size))
+    save_pack(ledger.contents(), Path(path))
+    return expected

@@ -19,7 +19,7 @@ from packlight.seeds import generator
 
 def numbered(count):
     pixels = np.arange(count, dtype=np.uint8)[:, None, None].repeat(4, 1).repeat(4, 2)
-    return open_store(Samples(pixels, np.arange(count)), Preprocess(4, 4), True, False)
+    return open_store(Samples(pixels, np.arange(count)), Preprocess(4, 4), True)[0]
 
 
 @pytest.mark.parametrize(("count", "ranks"), [(17, 2), (1, 3), (9, 4), (16, 1)])

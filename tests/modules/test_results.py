@@ -56,6 +56,19 @@ def test_accuracy_around_pruning_is_measured_at_the_right_moments():
     assert task["after_retraining"] == float(rows[12]["val_top1"])
 
 
+def test_statistics_are_recalibrated_if_no_retraining_follows():
+    settings = {
+        "data.tasks": TASKS[:1],
+        "model.epochs": 12,
+        "model.retrain_epochs": 0,
+        "model.prune_ratio": 0.7,
+    }
+    stale = results(fit("stale", {**settings, "model.recalibrate": False}))["tasks"]["a"]
+    fresh = results(fit("fresh", settings))["tasks"]["a"]
+    assert fresh["before_pruning"] == stale["before_pruning"]
+    assert fresh["top1"] > stale["top1"] + 0.1
+
+
 def test_one_ratio_prunes_every_task_and_zero_prunes_none():
     halves = results(fit("halves", {"model.prune_ratio": 0.5}))
     assert [task["weights_owned"] for task in halves["tasks"].values()] == [1404, 702, 351]

@@ -78,14 +78,14 @@ def test_all_losses_combine_and_are_logged(student):
 )
 def test_unlike_students_learn_their_variances(student, settings):
     learnt = [term["variance"] for term in terms(fit("run", {**student, **settings})) if term["variance"]]
-    assert len(learnt) >= 3
+    assert len(learnt) >= 2
     assert all(min(variance) < 4.9999 for variance in learnt)
 
 
 def test_weight_decay_spares_the_variances(student):
     # With next to no weight on VID, only decay could move them.
     settings = {"model.losses": {"vid": 1e-12}, "model.optimizer_args": {"weight_decay": 0.1}}
-    assert terms(fit("run", {**student, **settings}))[0]["variance"] == pytest.approx([5] * 8)
+    assert terms(fit("run", {**student, **settings}))[0]["variance"] == pytest.approx([5] * 12)
 
 
 def test_the_teacher_stays_as_it_was_and_out_of_the_checkpoint(student, digits_run, monkeypatch):
@@ -195,4 +195,4 @@ def test_shipped_cifar_configs(teacher, pupil):
         )
         == 0
     )
-    assert sum(term["loss"] == "vid" for term in terms("run")) >= 3
+    assert sum(term["loss"] == "vid" for term in terms("run")) >= 2

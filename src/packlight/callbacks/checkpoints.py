@@ -58,7 +58,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 def saved_state(checkpoint: Any) -> dict[str, Any]:
     """packlight's part of a loaded checkpoint, if this version can read it."""
     require(
-        isinstance(checkpoint, dict) and "packlight" in checkpoint, "packlight did not write this checkpoint."
+        isinstance(checkpoint, dict) and "packlight" in checkpoint,
+        "this file is not a checkpoint that packlight wrote.",
     )
     version = checkpoint["packlight"]["format_version"]
     require(

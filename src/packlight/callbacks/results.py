@@ -46,6 +46,7 @@ class Results(BoundaryCallback):
         for name, scores in module.evaluate(measured, "val").items():
             record.note(name, **scores)
             log_by_task(module, {"top1": scores["top1"]}, name)
+        record.note(task, **module.inherited_settings())
         if "after_pruning" in record.tasks[task]:
             record.note(task, after_retraining=record.tasks[task]["top1"])
         record.matrix[task] = {name: record.tasks[name]["top1"] for name in finished}

@@ -7,11 +7,13 @@ from typing import Any
 
 import yaml
 
+from packlight.cli.shipped import shipped_configs, shipped_name
 from packlight.errors import PacklightError, require
 from packlight.files import user_path
 
 # YAML would turn a task named 007, 1.10 or no into a number or a boolean.
 _TEXT_KEYS = {"name", "task", "teacher_task", "classes", "root", "default_root_dir", "pack", "teacher"}
+_TEXT_FLAGS = re.compile(r"--model\.(init_args\.)?(?P<key>teacher|teacher_task|pack)")
 _STRUCTURED_FLAGS = re.compile(r"--(data|model|data\.tasks|model\.(init_args\.)?overrides)\+?")
 
 
@@ -48,9 +50,14 @@ def parse_yaml(content: bytes | str, origin: object) -> Any:
 
 
 def read_config(name: str) -> dict[str, Any]:
-    """The settings in a config file."""
+    """The settings in a config file, or else in the shipped config of that name."""
     path = user_path(name)
-    require(path.exists(), f"there is no config file {path}.")
+    if not path.exists() or path.is_dir():
+        shipped = shipped_configs()
+        require(
+            shipped_name(name) in shipped, f"there is no config file {path}. `packlight configs` lists ours."
+        )
+        path = shipped[shipped_name(name)]
     config = parse_yaml(path.read_bytes(), path)
     require(isinstance(config, dict), f"{path} holds no settings: expected keys such as `model` and `data`.")
     return config
@@ -75,4 +82,7 @@ def inline_configs(args: list[str]) -> list[str]:
             result[index] = json.dumps(read_config(value), default=str)
         elif _STRUCTURED_FLAGS.fullmatch(flag) and value.lstrip().startswith(("[", "{")):
             result[index] = json.dumps(parse_yaml(value, flag), default=str)
+        elif text_flag := _TEXT_FLAGS.fullmatch(flag):
+            setting = {text_flag["key"]: None if value == "null" else value}
+            result[index - 1 : index + 1] = "--model", json.dumps({"init_args": setting})
     return result

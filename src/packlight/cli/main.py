@@ -4,7 +4,9 @@ import argparse
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 
 from packlight.errors import PacklightError
@@ -25,8 +27,14 @@ def main(argv: Sequence[str]) -> int:
             from packlight.cli.training import train
 
             return train(argv[0], list(argv[1:]))
-        _parser().parse_args(argv)
-        return 0
+        options = _parser().parse_args(argv)
+        module = import_module(f"packlight.cli.{'shipped' if options.command == 'configs' else 'packs'}")
+        status = getattr(module, options.command)(options)
+        sys.stdout.flush()  # Here, where a full disk or a closed pipe can still be reported.
+        return status
+    except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except PacklightError as error:
         return _fail(str(error))
     except OSError as error:
@@ -44,6 +52,8 @@ def run() -> None:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if os.environ.get("LOCAL_RANK", "0") == "0" else logging.ERROR)
     logger.propagate = False
+    # Pillow remarks on odd EXIF blocks and large images without naming the file. Both are handled.
+    warnings.filterwarnings("ignore", module="PIL")
     sys.exit(main(sys.argv[1:]))
 
 
@@ -61,4 +71,26 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in TRAINING_COMMANDS.items():
         commands.add_parser(name, help=summary)
+
+    def on_a_pack(name: str, summary: str, one_task: bool) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.add_argument("pack", metavar="PACK", help="a run's pack.safetensors")
+        if one_task:
+            command.add_argument("--task", help="the task's name, if the pack has several")
+            command.add_argument(
+                "--allow-import", action="store_true", help="let the pack import the factory that it names"
+            )
+        return command
+
+    inspect = on_a_pack("inspect", "show a pack's tasks, accuracy, ownership, seals and size", False)
+    inspect.add_argument("--json", action="store_true", help="print JSON in place of tables")
+    predict = on_a_pack("predict", "print a JSON line with the labels of each image", True)
+    predict.add_argument("paths", metavar="PATH", nargs="+", help="image files, or folders to search")
+    predict.add_argument("--top-k", type=int, default=5, help="how many labels to list (default: 5)")
+    predict.add_argument("--batch-size", type=int, default=64, help="images in a batch (default: 64)")
+    predict.add_argument("--device", default="cpu", help="a torch device, such as cuda (default: cpu)")
+    export = on_a_pack("export", "write one task as a dense network that needs no packlight", True)
+    export.add_argument("--out", required=True, metavar="FILE", help="a .safetensors or .onnx file")
+    configs = commands.add_parser("configs", help="list the shipped configs, or print one")
+    configs.add_argument("name", nargs="?", metavar="NAME")
     return parser

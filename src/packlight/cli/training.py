@@ -119,8 +119,9 @@ class TrainingCLI(LightningCLI):
             self.saved = read_checkpoint(self.checkpoint)
         require(self.checkpoint or self.command == "fit", f"{self.command} needs --ckpt_path RUN/last.ckpt.")
         self.folder = self._choose_folder(settings.trainer.default_root_dir)
-        settings.trainer.default_root_dir = str(self.folder)
+        settings.trainer.default_root_dir = None  # A run's folder can be moved, so no file names it.
         config = json.loads(self._parser(self.command).dump(settings, format="json", skip_unset=False))
+        settings.trainer.default_root_dir = str(self.folder)
         run_id = (self.saved or {}).get("run_id") or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)
         _point_wandb_at(settings.trainer.logger, self.folder, run_id)
         try:
@@ -153,6 +154,8 @@ class TrainingCLI(LightningCLI):
 
     def _prepare(self) -> dict[str, Any]:
         """Find every fault while there is still one process, and return the trainer's arguments."""
+        if self.saved:
+            self.model.expect_checkpoint(self.saved)
         self.model.prepare(self.trainer, self.datamodule, self.command)
         if self.saved:
             self.model.check_checkpoint(self.saved, resuming=self.command == "fit")
@@ -227,6 +230,8 @@ def _portable(config: dict[str, Any]) -> dict[str, Any]:
             if task["source"] != "digits":
                 task["root"] = str(user_path(task["root"] or "data"))
     arguments = model["init_args"]
+    if arguments.get("pack"):
+        arguments["pack"] = str(user_path(arguments["pack"]))
     if "teacher" in arguments and names_a_pack(arguments["teacher"]):
         arguments["teacher"] = str(user_path(arguments["teacher"]))
     if model["class_path"].startswith("packlight."):
@@ -236,7 +241,7 @@ def _portable(config: dict[str, Any]) -> dict[str, Any]:
 
 def _inheritable(config: dict[str, Any], command: str) -> dict[str, Any]:
     """A checkpoint's config without what belonged to that one invocation."""
-    trainer = {k: v for k, v in config["trainer"].items() if k not in ("default_root_dir", "max_epochs")}
+    trainer = {k: v for k, v in config["trainer"].items() if k != "max_epochs"}
     if command != "fit":  # Scoring needs none of the run's hardware, loggers or limits.
         trainer = {"precision": trainer["precision"]}
     return {**config, "trainer": trainer}

@@ -1,5 +1,6 @@
 """The LightningDataModule: the `data` section of a config."""
 
+import logging
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -11,8 +12,10 @@ from lightning.pytorch import LightningDataModule
 from packlight.data.batches import Batches, Shard, plan_evaluation, plan_training
 from packlight.data.store import Store, open_store
 from packlight.data.tasks import Augmentation, Selection, TaskSpec, select_tasks
-from packlight.errors import require
+from packlight.errors import PacklightError, listing, require
 from packlight.networks.classifier import Preprocess
+
+log = logging.getLogger(__name__)
 
 
 class Scheduled(Protocol):
@@ -80,6 +83,7 @@ class TaskData(LightningDataModule):
         )
         require(holdout is None or 0 < holdout < 1, f"data.holdout must be between 0 and 1, not {holdout}.")
         require(workers is None or workers >= 0, f"data.workers must be 0 or more, not {workers}.")
+        require(tasks is not None or root is None, "data.root is set, but data.tasks is not: list the tasks.")
         specs = [TaskSpec("digits", "digits", split=3)] if tasks is None else tasks
         self.specs = [TaskSpec(**spec) if isinstance(spec, dict) else spec for spec in specs]
         self.root, self.holdout, self.split_seed = root, holdout, split_seed
@@ -106,7 +110,8 @@ class TaskData(LightningDataModule):
             )
 
     def open(self, *splits: str) -> None:
-        """Decode or check every image of these splits, once."""
+        """Decode or check every image of these splits, once. One message names all that are unreadable."""
+        faults = []
         for task in self.tasks.values():
             for split in (split for split in splits if split not in task.stores):
                 samples = task.images.splits[split]
@@ -114,7 +119,22 @@ class TaskData(LightningDataModule):
                 from_originals = split == "train" and "resized_crop" in task.augment
                 in_memory = needed <= self._memory_left and not from_originals
                 self._memory_left -= needed * in_memory
-                task.stores[split] = open_store(samples, task.preprocess, in_memory, self.skip_unreadable)
+                task.stores[split], found = open_store(samples, task.preprocess, in_memory)
+                faults += found
+        if faults:
+            self._report(list(dict.fromkeys(faults)))
+
+    def _report(self, faults: list[str]) -> None:
+        report = "\n".join(faults[:20]) + (f"\nand {len(faults) - 20} more" if len(faults) > 20 else "")
+        emptied = [name for name, task in self.tasks.items() if not all(task.stores.values())]
+        if emptied or not self.skip_unreadable:
+            for task in self.tasks.values():
+                task.stores.clear()
+            cure = "Mend or remove such files, or set --data.skip_unreadable true."
+            raise PacklightError(
+                f"{report}\n" + (f"A split of {listing(emptied)} has no readable image." if emptied else cure)
+            )
+        log.warning("Skipping %d unreadable file(s):\n%s", len(faults), report)
 
     def smallest_batch(self, name: str, world_size: int) -> int:
         """The fewest images that a training batch of this task has."""

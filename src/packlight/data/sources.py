@@ -10,6 +10,7 @@ import numpy as np
 
 from packlight.data.folders import read_folder
 from packlight.data.samples import Samples, Source
+from packlight.data.tables import read_table
 from packlight.errors import PacklightError
 
 _IDX_PREFIXES = {"train": "train", "test": "t10k"}
@@ -78,6 +79,7 @@ def _idx(folder: Path, stem: str, rank: int) -> np.ndarray:
 
 SOURCES: dict[str, Callable[[Path], Source]] = {
     "folder": read_folder,
+    "csv": read_table,
     "digits": read_digits,
     "mnist": partial(read_mnist, "MNIST", _DIGITS),
     "fashion_mnist": partial(read_mnist, "FashionMNIST", _FASHION),

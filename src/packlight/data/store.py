@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,11 +16,9 @@ from tqdm import tqdm
 
 from packlight.data.images import UnreadableImageError, open_image, square_pixels
 from packlight.data.samples import Samples
-from packlight.errors import PacklightError, require
+from packlight.errors import PacklightError
 from packlight.files import write_atomically
 from packlight.networks.classifier import Preprocess
-
-log = logging.getLogger(__name__)
 
 _CHUNK = 64
 
@@ -45,25 +42,20 @@ class Store:
         return torch.from_numpy(np.stack([square_pixels(item, self.preprocess) for item in items]))
 
 
-def open_store(samples: Samples, preprocess: Preprocess, in_memory: bool, skip_unreadable: bool) -> Store:
-    """Decode every image once, so that an unreadable one is named now and not in the middle of a run."""
+def open_store(samples: Samples, preprocess: Preprocess, in_memory: bool) -> tuple[Store, list[str]]:
+    """The readable images, and a message for each other one. All are decoded now, so none fails mid-run."""
     decoded = None
     if in_memory:
         decoded = np.empty((len(samples), preprocess.resize, preprocess.resize, 3), np.uint8)
         faults = _visit(samples, lambda i: np.copyto(decoded[i], square_pixels(samples.items[i], preprocess)))
     else:
         faults = _check_files(samples) if samples.are_files else {}
-    if not faults:
-        return Store(samples, preprocess, None if decoded is None else torch.from_numpy(decoded))
-    messages = list(faults.values())
-    report = "\n".join(messages[:20]) + (f"\nand {len(messages) - 20} more" if len(messages) > 20 else "")
-    require(skip_unreadable, f"{report}\nMend or remove such files, or set --data.skip_unreadable true.")
-    require(len(faults) < len(samples), f"{report}\nNo readable image is left in this split.")
-    log.warning("Skipping %d unreadable file(s):\n%s", len(faults), report)
-    readable = np.delete(np.arange(len(samples)), list(faults))
-    return Store(
-        samples.take(readable), preprocess, None if decoded is None else torch.from_numpy(decoded[readable])
-    )
+    if faults:
+        readable = np.delete(np.arange(len(samples)), list(faults))
+        samples, decoded = samples.take(readable), None if decoded is None else decoded[readable]
+    return Store(samples, preprocess, None if decoded is None else torch.from_numpy(decoded)), [
+        *faults.values()
+    ]
 
 
 def _visit(samples: Samples, read: Callable[[int], object]) -> dict[int, str]:

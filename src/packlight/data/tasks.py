@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from packlight.data.folders import composed
 from packlight.data.samples import Samples, Source
 from packlight.data.sources import SOURCES
 from packlight.errors import PacklightError, listing, nearest, require
@@ -25,8 +26,8 @@ class TaskSpec:
 
     Args:
         name: The task's name in results and in the pack. With `split`, the stem of the names.
-        source: folder, digits, mnist, fashion_mnist, cifar10 or cifar100.
-        root: Where the images are, relative to `data.root`.
+        source: folder, csv, digits, mnist, fashion_mnist, cifar10 or cifar100.
+        root: The folder, or the CSV file, relative to `data.root`.
         classes: Keep only these classes, in this order: names, or indices from 0.
         per_class: Keep only this many training images of each class.
         split: Cut the classes, in order, into this many tasks, named NAME-1, NAME-2 and so on.
@@ -69,8 +70,13 @@ def select_tasks(
         require(spec.name.strip(), "a task's name is empty.")
         try:
             kind = _source_name(spec.source)
-            require(kind != "folder" or spec.root or root, "it needs a root: the folder with its images.")
-            source = read(kind, user_path(spec.root or ("." if root else "data"), user_path(root or ".")))
+            require(
+                kind not in ("folder", "csv") or spec.root or root, "it needs a root: its folder or CSV file."
+            )
+            place = user_path(spec.root or ("." if root else "data"), user_path(root or "."))
+            source = read(
+                "csv" if kind == "folder" and place.suffix.lower() in (".csv", ".tsv") else kind, place
+            )
             for name, classes in _class_groups(spec, source):
                 tasks.append(_select(name, spec, source, classes, holdout, seed))
         except PacklightError as error:
@@ -89,7 +95,7 @@ def _source_name(given: str) -> str:
 
 def _class_groups(spec: TaskSpec, source: Source) -> list[tuple[str, list[int]]]:
     names = source.classes if spec.classes is None else spec.classes
-    chosen = [_class_index(str(name), source.classes) for name in names]
+    chosen = [_class_index(composed(str(name)), source.classes) for name in names]
     require(len(set(chosen)) == len(chosen), "`classes` names a class twice.")
     parts = 1 if spec.split is None else spec.split
     require(parts >= 1, f"split must be 1 or more, not {parts}.")

@@ -10,7 +10,7 @@ def vid_loss(target: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
     target, mean = _alike(target, mean)
     if variance.shape != target.shape[1:2]:
         raise ValueError(f"expected {target.shape[1]} variances, one a channel, not {tuple(variance.shape)}")
-    error = _channel_means((target - mean).square())
+    error = _squared_error(_rows(mean), _rows(target))
     return (error / _wide(variance) + _wide(variance).log()).mean() / 2
 
 
@@ -20,9 +20,8 @@ def mutual_information(target: Tensor, loss: Tensor, eps: float = 1e-5) -> Tenso
     H(t) is that of a Gaussian with each channel's variance in this batch, at least `eps`. The estimate is
     a lower bound if t is Gaussian, and is negative while q predicts t worse than its channel means do.
     """
-    target = _wide(target)
-    centred = target - _channel_means(target).view(-1, *[1] * (target.ndim - 2))
-    variance = _channel_means(centred.square()).clamp(min=eps)
+    rows = _wide(_rows(target))
+    variance = _squared_error(rows, rows.mean(0).expand_as(rows)).clamp(min=eps)
     return (variance.log().mean() + 1) / 2 - loss
 
 
@@ -64,8 +63,13 @@ def _divergence(teacher: Tensor, student: Tensor) -> Tensor:
     return F.kl_div(student.log_softmax(1), teacher.log_softmax(1), reduction="batchmean", log_target=True)
 
 
-def _channel_means(tensor: Tensor) -> Tensor:
-    return tensor.mean([0, *range(2, tensor.ndim)])
+def _rows(tensor: Tensor) -> Tensor:
+    """A column for each channel. For channels-last maps this is a view, and keeps every pass contiguous."""
+    return tensor.movedim(1, -1).reshape(-1, tensor.shape[1])
+
+
+def _squared_error(first: Tensor, second: Tensor) -> Tensor:
+    return F.mse_loss(first, second, reduction="none").sum(0) / len(first)
 
 
 def _wide(tensor: Tensor) -> Tensor:

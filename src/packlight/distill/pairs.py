@@ -4,13 +4,15 @@ from collections import defaultdict
 
 from packlight.networks.taps import Survey
 
-MOST_PAIRS = 4
+# Early maps are predicted so well that their small variances would dominate the gradient, and cost the most.
+PAIRS = 2
+_BLOCKS = 4
 
 
 def find_pairs(teacher: Survey, student: Survey) -> list[tuple[str, str]]:
-    """Up to four (teacher, student) pairs of stage ends, matched from the deepest backwards."""
+    """(teacher, student) pairs of the last stage ends, matched from the deepest backwards."""
     pairs = zip(reversed(stage_ends(teacher)), reversed(stage_ends(student)), strict=False)
-    return list(pairs)[:MOST_PAIRS][::-1]
+    return list(pairs)[:PAIRS][::-1]
 
 
 def stage_ends(survey: Survey) -> list[str]:
@@ -25,7 +27,7 @@ def stage_ends(survey: Survey) -> list[str]:
     if len(ends) > 1:
         return [name for name in survey.shapes if name in ends]
     blocks = _repeated_blocks(survey)
-    count = min(MOST_PAIRS, len(blocks))
+    count = min(_BLOCKS, len(blocks))
     return [blocks[len(blocks) * step // count - 1] for step in range(1, count + 1)]
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -16,6 +17,7 @@ from packlight.callbacks.curves import Curves
 from packlight.callbacks.results import Results
 from packlight.callbacks.sequence import TaskSequence
 from packlight.callbacks.wandb_run import WandbRun
+from packlight.data.augment import centre_crop
 from packlight.data.batches import Batch
 from packlight.data.datamodule import TaskData
 from packlight.errors import PacklightError, require
@@ -35,7 +37,6 @@ from packlight.networks.classifier import Pool, Preprocess, Standardise, as_floa
 from packlight.networks.state import evaluating, snapshot, state_of
 from packlight.pack.contents import Contents, PackedTask
 from packlight.pack.ledger import Ledger
-from packlight.packnet.ownership import MAX_TASKS
 from packlight.packnet.schedule import Decay, Phase, Position, Schedule
 from packlight.report.record import Record
 from packlight.seeds import seeded
@@ -152,6 +153,13 @@ class TaskModule(LightningModule):
         """Entries of results.json that are the method's own."""
         return {}
 
+    def inherited_settings(self) -> dict[str, Any]:
+        """Settings that are recorded with each task, and that tasks added to its pack follow by default."""
+        return {"pretrained": self.pretrained}
+
+    def expect_checkpoint(self, saved: dict[str, Any]) -> None:
+        """Called before `prepare` with the checkpoint that will be loaded after it."""
+
     def identity(self) -> dict[str, Any]:
         """What a checkpoint and a config must agree on. Learning rates may differ, to mend a divergence."""
         tasks, phases = self.data.tasks, self.schedule.phases
@@ -194,7 +202,6 @@ class TaskModule(LightningModule):
             built.features,
         )
         self.data.list_tasks(self.preprocess)
-        require(len(self.data.tasks) <= MAX_TASKS, f"a pack holds at most {MAX_TASKS} tasks.")
         self.standardise, self.pool = Standardise(self.preprocess.mean, self.preprocess.std), Pool()
         self.heads = nn.ModuleList()
         for name, task in self.data.tasks.items():
@@ -274,6 +281,13 @@ class TaskModule(LightningModule):
     def blank_images(self, count: int) -> Tensor:
         """An input for a trial pass through the backbone."""
         return self.standardise.mean.new_zeros(count, 3, self.preprocess.size, self.preprocess.size)
+
+    def sample_images(self, task: str, split: str) -> Iterator[Tensor]:
+        """Batches of up to 1,000 unaugmented images from across a split, the same on every rank."""
+        store = self.data.tasks[task].stores[split]
+        spread = torch.linspace(0, len(store) - 1, min(len(store), 1000), dtype=torch.float64).round().long()
+        for indices in spread.split(self.data.batch_size):
+            yield as_floats(centre_crop(store.pixels(indices), self.preprocess.size).to(self.device))
 
     def packed_task(self, name: str) -> PackedTask:
         task = self.data.tasks[name]

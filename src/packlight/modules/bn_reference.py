@@ -8,20 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packlight.data.augment import centre_crop
 from packlight.data.batches import Batch
 from packlight.errors import require
 from packlight.modules.classifier import Classifier
 from packlight.modules.trainer_settings import synchronises_batchnorm
 from packlight.networks.backbones import WITHOUT_BATCHNORM, Backbone
-from packlight.networks.classifier import Preprocess, as_floats
+from packlight.networks.classifier import Preprocess
 from packlight.networks.state import evaluating
 from packlight.networks.surgery import remove_batchnorm
 from packlight.networks.taps import Survey, tapped
 from packlight.norm.monitor import Monitor
 from packlight.norm.reference import ReferenceBatchNorm, batchnorm_layers, use_reference_layers
-
-_PROBE_IMAGES = 1000
 
 
 class BNReference(Classifier):
@@ -101,15 +98,11 @@ class BNReference(Classifier):
         return metrics
 
     def _watched_activations(self) -> dict[str, Tensor]:
-        """The watched channel of each watched layer in eval mode, on validation images spread over the split."""
-        store = self.data.tasks[self.phase.task].stores["val"]
-        probe = torch.linspace(0, len(store) - 1, min(len(store), _PROBE_IMAGES)).long()
+        """The watched channel of each watched layer, in eval mode on validation images."""
         seen: dict[str, list[Tensor]] = {name: [] for name in self.watch or []}
         with evaluating(self), tapped(self.backbone, seen) as taps:
-            for indices in probe.split(self.data.batch_size):
-                self.embed(
-                    as_floats(centre_crop(store.pixels(indices), self.preprocess.size).to(self.device))
-                )
+            for images in self.sample_images(self.phase.task, "val"):
+                self.embed(images)
                 for name, values in seen.items():
                     values.append(taps[name][:, self.watch_channel].flatten().float().cpu())
         return {name: torch.cat(values) for name, values in seen.items()}

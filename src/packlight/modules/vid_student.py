@@ -18,8 +18,8 @@ from packlight.report.text import table
 log = logging.getLogger(__name__)
 
 # Chosen on held-out training images: see docs/distillation.md.
-SAME_CLASS_DEFAULT = {"vid": 1.0, "kd": 1.0}
-TRANSFER_DEFAULT = {"vid": 1.0}
+SAME_CLASS_DEFAULT = {"vid": 30.0, "kd": 4.0}
+TRANSFER_DEFAULT = {"vid": 30.0}
 
 
 class VIDStudent(Classifier):
@@ -35,7 +35,6 @@ class VIDStudent(Classifier):
         pairs: list[Pair] | None = None,
         temperature: float = 4.0,
         dkd_beta: float = 8.0,
-        mean_lr_factor: float = 1.0,
         variance_lr_factor: float = 1.0,
         allow_import: bool = False,
         **kwargs: Any,
@@ -46,14 +45,14 @@ class VIDStudent(Classifier):
             teacher: The path of a pack, or the timm name of a pretrained network.
             teacher_task: Which task of the pack teaches, if it has several.
             teacher_size: The image side at which a pretrained teacher runs. Null is that of its weights.
-            losses: The weight of each loss, like {vid: 1, kd: 1}: vid, fitnet and attention on each pair,
+            losses: The weight of each loss, like {vid: 30, kd: 4}: vid, fitnet and attention on each pair,
                 vid_lp, kd and dkd on the logits, and task (1 unless listed) on the labels. Null is VID,
                 with a logit loss if the teacher knows the classes.
             pairs: The layers to pair, each like {teacher: layer3, student: block3, weight: 10}. Null finds
-                the ends of the last four stages.
+                the ends of the last two stages.
             temperature: How much kd and dkd soften the logits.
             dkd_beta: The weight that dkd gives to the classes other than the label.
-            variance_lr_factor: How many times faster than the rest VID's variances learn.
+            variance_lr_factor: Scales how fast VID's variances learn. 0 holds them at their start, 5.
             allow_import: Let the teacher's pack import the factory that it names as its backbone.
         """
         super().__init__(**kwargs)
@@ -66,7 +65,6 @@ class VIDStudent(Classifier):
         self.losses, self.temperature, self.dkd_beta = losses, temperature, dkd_beta
         self.pairs = None if pairs is None else [Pair(**p) if isinstance(p, dict) else p for p in pairs]
         self.variance_lr_factor, self.allow_import = variance_lr_factor, allow_import
-        self.mean_lr_factor = mean_lr_factor
         self.teacher: Teacher | None = None
 
     def prepare_method(self, training: bool) -> None:
@@ -108,13 +106,13 @@ class VIDStudent(Classifier):
         return [*super().trainable(phase), *self.distiller.parameters()]
 
     def special_groups(self) -> list[dict[str, Any]]:
-        means = [p for name, p in self.distiller.named_parameters() if not name.endswith("alpha")]
-        groups = [{"params": means, "lr_factor": self.mean_lr_factor}] if means else []
-        for part in self.distiller.vid_parts().values():
-            # The loss is a mean over channels, which divides each alpha's gradient by their number.
-            factor = self.variance_lr_factor * len(part.variance.alpha)
-            groups.append({"params": [part.variance.alpha], "lr_factor": factor, "weight_decay": 0.0})
-        return groups
+        # A mean over channels divides each alpha's gradient by their number, and the factor undoes that:
+        # without it a variance hardly leaves its start. Weight decay would bias it.
+        alphas = [part.variance.alpha for part in self.distiller.vid_parts().values()]
+        return [
+            {"params": [alpha], "lr_factor": self.variance_lr_factor * len(alpha), "weight_decay": 0.0}
+            for alpha in alphas
+        ]
 
     def on_fit_start(self) -> None:
         assert self.teacher is not None

@@ -44,6 +44,7 @@ def save_pack(contents: Contents, path: Path) -> None:
         {
             "format_version": FORMAT_VERSION,
             "backbone": asdict(contents.spec),
+            "layers": list(contents.weights),
             "owner_codes": codes,
             "tasks": [{**t.description(), "seal": t.seal, "results": t.results} for t in contents.tasks],
         }
@@ -74,9 +75,18 @@ def load_pack(path: str | os.PathLike[str], allow_import: bool = False) -> Pack:
         raise PacklightError(f"cannot read the pack {file}: {error.strerror or error}.{hint}") from None
     except BrokenSealError as error:
         raise BrokenSealError(f"{file} is damaged: {error}") from None
-    except (SafetensorError, LookupError, ValueError, TypeError, RuntimeError) as error:
+    except (SafetensorError, LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
         raise PacklightError(f"{file} is damaged or is not a pack: {error}") from None
     return Pack(contents, allow_import)
+
+
+def is_pack(path: Path) -> bool:
+    """Whether a file has a pack's manifest, sound or not."""
+    try:
+        with safe_open(path, "pt") as file:
+            return "packlight" in (file.metadata() or {})
+    except (OSError, SafetensorError):
+        return False
 
 
 def _read(path: Path) -> Contents:
@@ -114,7 +124,7 @@ def _read(path: Path) -> Contents:
 def _assemble(manifest: dict[str, Any], groups: dict[str, State]) -> Contents:
     if not 0 < len(manifest["tasks"]) <= MAX_TASKS or max(manifest["owner_codes"]) > len(manifest["tasks"]):
         raise ValueError("its tasks and owners disagree")
-    weights = groups["weights"]
+    weights = {key: groups["weights"][key] for key in manifest["layers"]}
     owners = {
         key: _from_bit_planes(groups["owners"][key], manifest["owner_codes"], weight.shape)
         for key, weight in weights.items()

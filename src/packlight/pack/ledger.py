@@ -30,6 +30,10 @@ class Ledger:
         """The owner number of the task in training."""
         return len(self.tasks) + 1
 
+    def continue_from(self, contents: Contents) -> None:
+        """Take over a pack's tasks. Its weights must be in the backbone already."""
+        self.owners, self.shared, self.tasks = contents.owners, contents.shared, list(contents.tasks)
+
     def open_task(self, inherit_state: bool) -> None:
         """Give the next task every free weight, and the last task's other tensors or the shared ones."""
         for owners in self.owners.values():

@@ -2,13 +2,35 @@
 
 from torch import nn
 
-from packlight.errors import PacklightError, listing, require
-from packlight.networks.backbones import Backbone, build_backbone
+from packlight.errors import listing, require
+from packlight.networks.backbones import Backbone, BackboneSpec, build_backbone
 from packlight.networks.classifier import Preprocess, Standardise, classifier
 from packlight.networks.state import State, assign, state_of
 from packlight.pack.contents import Contents, PackedTask
+from packlight.pack.switcher import TaskSwitcher
 from packlight.packnet.ownership import visible_to
 from packlight.seeds import seeded
+
+
+def check_import(spec: BackboneSpec, allowed: bool) -> None:
+    """Refuse to import a path that only a file has named."""
+    require(
+        allowed or spec.family != "factory",
+        f"this pack's backbone is built by {spec.name!r}, and importing that runs its code. If you trust it, "
+        "pass --allow-import to predict or export, --model.allow_import true to fit, or allow_import=True "
+        "to load_pack.",
+    )
+
+
+def check_fits(backbone: nn.Module, contents: Contents) -> None:
+    """Refuse a backbone whose tensors are not the pack's, as after a change in a factory or a library."""
+    built = {key: tensor.shape for key, tensor in state_of(backbone).items()}
+    stored = {key: tensor.shape for key, tensor in {**contents.weights, **contents.shared}.items()}
+    unlike = sorted({key for key, _ in built.items() ^ stored.items()})
+    require(
+        not unlike,
+        f"{contents.spec.name!r} no longer builds this pack's network: {listing(unlike, 3)} differ.",
+    )
 
 
 class Pack:
@@ -57,21 +79,16 @@ class Pack:
         standardise = Standardise(task.preprocess.mean, task.preprocess.std).to(weight.dtype)
         return classifier(standardise, backbone, head).eval()
 
+    def switcher(self) -> TaskSwitcher:
+        """One network for all tasks, like `network(name)` after `.select(name)`. It starts on the last."""
+        return TaskSwitcher(self.network(self.tasks[-1]), self.contents)
+
     def empty_backbone(self) -> Backbone:
         """The pack's architecture in the pack's dtype, checked against its tensors but not filled."""
         spec, first = self.contents.spec, self.contents.tasks[0]
-        if spec.family == "factory" and not self._allow_import:
-            raise PacklightError(
-                f"this pack's backbone is built by {spec.name!r}, and importing that runs its code. If you "
-                "trust it, pass --allow-import, or allow_import=True to load_pack."
-            )
+        check_import(spec, self._allow_import)
         with seeded("pack"):  # Loading leaves the caller's random stream alone.
             backbone = build_backbone(spec, first.preprocess.size)
-        built = {key: tensor.shape for key, tensor in state_of(backbone.network).items()}
-        stored = {key: t.shape for key, t in {**self.contents.weights, **self.contents.shared}.items()}
-        unlike = sorted({key for key, _ in built.items() ^ stored.items()})
-        require(
-            not unlike, f"{spec.name!r} no longer builds this pack's network: {listing(unlike, 3)} differ."
-        )
+        check_fits(backbone.network, self.contents)
         backbone.network.to(first.head["weight"].dtype)
         return backbone

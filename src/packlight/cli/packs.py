@@ -1,0 +1,75 @@
+"""`inspect`, `predict` and `export`: the commands that work on a pack."""
+
+import json
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from packlight.data.folders import images_in
+from packlight.data.images import UnreadableImageError
+from packlight.data.prediction import Predictor
+from packlight.errors import PacklightError, listing, require
+from packlight.files import user_path
+from packlight.pack.export import export_task
+from packlight.pack.file import load_pack
+from packlight.pack.pack import Pack
+from packlight.report.inspection import as_text, describe
+
+
+def inspect(options: Namespace) -> int:
+    found = describe(load_pack(options.pack), user_path(options.pack).stat().st_size)
+    print(json.dumps(found, indent=2) if options.json else as_text(found))
+    return 0
+
+
+def export(options: Namespace) -> int:
+    pack, task = _pack_and_task(options)
+    export_task(pack, task, user_path(options.out))
+    print(f"Wrote task {task!r} to {options.out}", file=sys.stderr)
+    return 0
+
+
+def predict(options: Namespace) -> int:
+    """Print a JSON line for each readable image. The status is 1 if anything was left out."""
+    require(min(options.top_k, options.batch_size) >= 1, "--top-k and --batch-size must be 1 or more.")
+    predictor = Predictor(*_pack_and_task(options), _device(options.device), options.top_k)
+    found = {given: _images_at(given) for given in options.paths}
+    empty = [given for given, paths in found.items() if not paths]
+    if empty:
+        print(f"packlight: no images in {listing(empty)}", file=sys.stderr)
+    paths, failures = [path for paths in found.values() for path in paths], len(empty)
+    for result in tqdm(predictor.run(paths, options.batch_size), total=len(paths), unit="image"):
+        if isinstance(result, UnreadableImageError):
+            failures += 1
+            tqdm.write(f"packlight: {result}", file=sys.stderr)
+        elif sys.stdout.isatty():
+            tqdm.write(json.dumps(result))  # Above the bar, not through it.
+        else:
+            print(json.dumps(result))
+    require(not failures, f"{failures} input(s) could not be read. The others are done.")
+    return 0
+
+
+def _images_at(given: str) -> list[str]:
+    """Paths keep the form that the user gave them, so that results can be matched with inputs."""
+    path = given if Path(given).exists() else str(user_path(given))
+    return images_in(Path(path)) if Path(path).is_dir() else [path]
+
+
+def _pack_and_task(options: Namespace) -> tuple[Pack, str]:
+    pack = load_pack(options.pack, options.allow_import)
+    require(
+        options.task is not None or len(pack.tasks) == 1,
+        f"the pack has several tasks. Choose one with --task: {listing(pack.tasks, 50)}.",
+    )
+    return pack, pack.task(pack.tasks[0] if options.task is None else options.task).name
+
+
+def _device(name: str) -> torch.device:
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise PacklightError(f"cannot use the device {name!r}: {str(error).partition('.')[0]}.") from None

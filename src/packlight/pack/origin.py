@@ -1,0 +1,74 @@
+"""The pack that a run adds to: all that planning the run needs of it, small enough for a checkpoint."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from packlight.errors import listing, require
+from packlight.networks.backbones import BackboneSpec
+from packlight.networks.classifier import Preprocess
+from packlight.pack.pack import Pack
+from packlight.packnet.ownership import FREE
+
+
+@dataclass(frozen=True)
+class Origin:
+    """With this in its checkpoint, a run is resumed and scored after the old pack is gone."""
+
+    path: str
+    seal: str
+    spec: BackboneSpec
+    preprocess: Preprocess
+    dtype: str
+    classes: dict[str, list[str]]  # By task, in the pack's order.
+    free: list[int]  # By layer.
+    norm: str | None
+    pretrained: bool
+
+    @classmethod
+    def of(cls, pack: Pack, path: str) -> "Origin":
+        last = pack.contents.tasks[-1]
+        return cls(
+            path,
+            last.seal,
+            pack.contents.spec,
+            last.preprocess,
+            str(last.head["weight"].dtype),
+            {name: pack.classes(name) for name in pack.tasks},
+            [int((owners == FREE).count_nonzero()) for owners in pack.contents.owners.values()],
+            last.results.get("norm"),
+            last.results.get("pretrained", False),
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Origin":
+        nested = {
+            "spec": BackboneSpec(**fields["spec"]),
+            "preprocess": Preprocess.from_dict(fields["preprocess"]),
+        }
+        return cls(**{**fields, **nested})
+
+    def adopts(self, tasks: dict[str, list[str]]) -> bool:
+        """Whether the first of these tasks is the pack's own, listed again to be pruned. Checks the rest."""
+        first, old = next(iter(tasks)), list(self.classes)
+        if not any(self.free) and old == [first]:
+            require(
+                tasks[first] == self.classes[first],
+                f"task {first!r} has the classes {listing(self.classes[first])} in the pack, and "
+                f"{listing(tasks[first])} in data.tasks. They must be the same, in the same order.",
+            )
+            return True
+        cure = (
+            f"List its task {old[0]!r} first in data.tasks, with its images, so that it is pruned and retrained."
+            if len(old) == 1
+            else "Its tasks are sealed and cannot give any up. Put the new tasks in a new pack, or pack all "
+            "tasks again with a larger model.reserve."
+        )
+        require(any(self.free), f"the pack {self.path} is full: it has no free weights. {cure}")
+        again = [name for name in tasks if name in old]
+        require(
+            not again, f"the pack already holds {listing(again)}. List only the new tasks, under new names."
+        )
+        return False

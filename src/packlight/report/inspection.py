@@ -1,0 +1,68 @@
+"""What a pack holds, as data and as text. No network is built, so nothing is imported."""
+
+from dataclasses import asdict
+from typing import Any
+
+from packlight.errors import listing
+from packlight.networks.state import State
+from packlight.pack.pack import Pack
+from packlight.packnet.ownership import FREE, count_by_owner
+from packlight.report.text import printable, table
+
+
+def describe(pack: Pack, stored_bytes: int) -> dict[str, Any]:
+    """Tasks, ownership and sizes. The seals are sound, or the pack would not have loaded."""
+    contents = pack.contents
+    layers = {key: count_by_owner(owners, len(pack.tasks)) for key, owners in contents.owners.items()}
+    tasks = {
+        task.name: {
+            **task.results,
+            "classes": task.classes,
+            "preprocess": asdict(task.preprocess),
+            "weights_owned": sum(counts[number] for counts in layers.values()),
+            "seal": task.seal,
+        }
+        for number, task in enumerate(contents.tasks, start=1)
+    }
+    backbone_bytes = _bytes(contents.weights) + _bytes(contents.shared)
+    return {
+        "backbone": asdict(contents.spec),
+        "tasks": tasks,
+        "weights": {"total": sum(map(sum, layers.values())), "free": sum(c[FREE] for c in layers.values())},
+        "layers": {key: {"total": sum(c), "free": c[FREE], "owned": c[1:]} for key, c in layers.items()},
+        "stored_bytes": stored_bytes,
+        "separate_networks_bytes": sum(backbone_bytes + _bytes(task.head) for task in contents.tasks),
+    }
+
+
+def as_text(found: dict[str, Any]) -> str:
+    """The result of `describe` as two tables between a few lines."""
+    tasks, weights = found["tasks"], found["weights"]
+    keys = ("top1", "top5", "weights_owned")
+    by_task = table(
+        ["task", "top-1", "top-5", "weights owned", "input", "seal", "classes"],
+        [
+            [
+                name,
+                *map(task.get, keys),
+                task["preprocess"]["size"],
+                task["seal"][:12],
+                f"{len(task['classes'])}: {listing(task['classes'], 4)}",
+            ]
+            for name, task in tasks.items()
+        ],
+    )
+    by_layer = table(
+        ["layer", "weights", "free", *tasks],
+        [[key, layer["total"], layer["free"], *layer["owned"]] for key, layer in found["layers"].items()],
+    )
+    return (
+        f"{printable(found['backbone']['name'])} with {len(tasks)} task(s). Every seal holds.\n\n"
+        f"{by_task}\n\n{by_layer}\n\n"
+        f"{weights['free']:,} of {weights['total']:,} weights are free. The pack takes "
+        f"{found['stored_bytes'] / 1e6:,.2f} MB, and separate networks {found['separate_networks_bytes'] / 1e6:,.2f} MB."
+    )
+
+
+def _bytes(state: State) -> int:
+    return sum(tensor.nbytes for tensor in state.values())

@@ -1,0 +1,79 @@
+import os
+from pathlib import Path
+
+import pytest
+from support import CONFIGS, cli, pack_of, refusal, results, write_images
+
+CONFIG = """\
+model:
+  class_path: packlight.PackNetTask
+  init_args:
+    backbone_args: {widths: [4]}
+    epochs: 1
+    lr: 1e-3
+    optimizer_args: {weight_decay: 5e-4}
+    overrides: [{task: 2024, phase: retrain, epochs: 2}]
+    retrain_epochs: 0
+data:
+  image_size: 8
+  tasks:
+    - {name: 2024, root: ~/images/pets, classes: [007, no]}
+    - {name: 1.10, root: ~\\images\\pets}  # Café
+trainer:
+  default_root_dir: ~/run
+"""
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_configs_as_people_save_them(encoding, newline):
+    os.environ["HOME"] = str(Path("home").absolute())
+    write_images("home/images/pets", ["007", "7", "no"], 3)
+    Path("config.yaml").write_text(CONFIG, encoding, newline=newline)
+    assert cli("fit", "--config=config.yaml") == 0
+    assert pack_of("home/run").tasks == ["2024", "1.10"]
+    assert pack_of("home/run").classes("2024") == ["007", "no"]
+    assert results("home/run")["epochs"]["planned"] == 4
+    assert cli("test", "--ckpt_path", "~/run/last.ckpt") == 0
+    assert cli("fit", "--config", "~/run/config.yaml", "--trainer.default_root_dir", "again") == 0
+    assert pack_of("again").task("1.10").seal == pack_of("home/run").task("1.10").seal
+
+
+@pytest.mark.parametrize("name", ["2024", "007", "1e3", "yes", "a: b", "[x]", "$(ls)"])
+def test_names_in_flags_stay_text(name):
+    tasks = [
+        "--data.tasks",
+        f"[{{name: {name if name.isalnum() else repr(name)}, source: digits, per_class: 2}}]",
+    ]
+    small = [*tasks, "--data.image_size", 8, "--model.epochs", 1]
+    assert cli("fit", "--model", "Classifier", *small, "--trainer.default_root_dir", "2025") == 0
+    assert pack_of("2025").tasks == [name]
+    teacher = ["--model.teacher", "2025/pack.safetensors", "--model.teacher_task", name]
+    assert cli("fit", "--model", "VIDStudent", *teacher, *small) == 0
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "holds no settings"),
+        (b"data:\n\ttasks: []\n", "line 2"),
+        (b"data: {}\ndata: {}\n", "'data' is set twice"),
+        ("# Café\n".encode("cp1252"), "Save it as UTF-8"),
+        (b"modle: {epochs: 1}\n", "modle"),
+        (b"data: {root: photos}\n", "data.tasks is not"),
+        (b"data: {tasks: [{root: x}]}\n", "name"),
+    ],
+)
+def test_a_faulty_config_is_answered_with_its_cause(content, cause, capsys):
+    Path("x.yaml").write_bytes(content)
+    assert cause in refusal(capsys, "fit", "--config", "x.yaml")
+
+
+def test_shipped_configs_are_found_by_name_from_any_folder(capsys):
+    assert cli("configs", "digits") == 0
+    assert capsys.readouterr().out == (CONFIGS / "digits.yaml").read_text()
+    assert "'digits'" in refusal(capsys, "configs", "digit")
+    short = ["--data.image_size", 8, "--model.epochs", 1, "--model.retrain_epochs", 0]
+    assert cli("fit", "--config", "configs/digits.yaml", *short, "--trainer.default_root_dir", "run") == 0
+    assert len(pack_of("run").tasks) == 3

@@ -1,0 +1,158 @@
+import errno
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import timm
+import torch
+import torchvision
+from PIL import Image
+from safetensors import safe_open
+from safetensors.torch import load_file
+from support import (
+    cli,
+    fit,
+    fit_args,
+    pack_bytes,
+    pack_of,
+    probe,
+    random_pack,
+    refusal,
+    results,
+    write_images,
+)
+
+from packlight.networks.backbones import BackboneSpec
+
+
+def printed(capsys):
+    captured = capsys.readouterr()
+    return [json.loads(line) for line in captured.out.splitlines()], captured.err
+
+
+@pytest.mark.parametrize("args", [["--help"], ["inspect", "--help"], ["configs"]])
+def test_help_imports_no_torch(args):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "packlight", *args], capture_output=True, text=True
+    )
+    assert done.returncode == 0
+    assert "pack" in done.stdout
+    assert "packlight.cli.main" in done.stderr
+    assert "torch" not in done.stderr
+
+
+def test_inspect(digits_run, capsys):
+    assert cli("inspect", digits_run / "pack.safetensors", "--json") == 0
+    found, trained = json.loads(capsys.readouterr().out), results(digits_run)
+    assert found["tasks"]["b"]["classes"] == ["3", "4"]
+    assert found["tasks"]["b"]["top1"] == trained["tasks"]["b"]["top1"]
+    assert found["layers"]["block1.conv.weight"] == {"total": 216, "free": 54, "owned": [54, 54, 54]}
+    assert found["weights"] == trained["weights"]
+    assert cli("inspect", digits_run / "pack.safetensors") == 0
+    text = capsys.readouterr().out
+    assert pack_of(digits_run).task("c").seal[:12] in text
+    assert "702 of 2,808 weights are free" in text
+
+
+def test_predict_uses_the_tasks_preprocessing_and_goes_on_past_bad_files(capsys):
+    write_images("images", "xyz", size=(30, 20))
+    shape = {"data.resize": 10, "data.keep_aspect": True, "model.epochs": 8, "data.batch_size": 5}
+    fit("run", {"model": "Classifier", "data.tasks": [{"name": "t", "root": "images"}], **shape})
+    Path("images/x/2.png").write_bytes(Path("images/x/2.png").read_bytes()[:200])
+    Path("empty").mkdir()
+    capsys.readouterr()
+    assert (
+        cli("predict", "run/pack.safetensors", "images", "gone.png", "empty", "--top-k", 2, "--batch-size", 1)
+        == 1
+    )
+    lines, errors = printed(capsys)
+    assert all(name in errors for name in ("images/x/2.png", "gone.png", "'empty'"))
+    assert [line["path"] for line in lines] == [
+        f"images/{c}/{i}.png" for c in "xyz" for i in range(6) if (c, i) != ("x", 2)
+    ]
+    assert all(line["label"] == Path(line["path"]).parent.name for line in lines)
+
+    assert cli("predict", "run/pack.safetensors", "--task", "t", "images/y/0.png") == 0
+    (line,), _ = printed(capsys)
+    square = Image.open("images/y/0.png").resize((10, 10), Image.Resampling.BILINEAR, box=(5, 0, 25, 20))
+    pixels = torch.tensor(np.asarray(square)[1:9, 1:9]).permute(2, 0, 1)[None] / 255
+    expected = dict(zip("xyz", pack_of("run").network("t")(pixels).softmax(1)[0].tolist(), strict=True))
+    assert {entry["label"]: entry["score"] for entry in line["top_k"]} == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("test_resnet", timm.create_model),
+        ("test_vit", timm.create_model),
+        ("deit_tiny_distilled_patch16_224", timm.create_model),
+        ("dla46_c", timm.create_model),  # Its classifier is a convolution.
+        ("torchvision.models.resnet18", lambda name, **args: torchvision.models.resnet18(**args)),
+    ],
+)
+def test_an_export_loads_strictly_into_the_original(name, make):
+    expected = random_pack("pack", spec=BackboneSpec(name), size=32)["täsk 1"]
+    assert cli("export", "pack", "--task", "täsk 1", "--out", "out.safetensors") == 0
+    with safe_open("out.safetensors", "pt") as file:
+        metadata = file.metadata()
+    original = make(metadata["architecture"], **json.loads(metadata["arguments"])).eval()
+    original.load_state_dict(load_file("out.safetensors"), strict=True)
+    preprocess = json.loads(metadata["preprocess"])
+    images = torchvision.transforms.Normalize(preprocess["mean"], preprocess["std"])(probe(32))
+    torch.testing.assert_close(original(images), expected, rtol=1e-4, atol=1e-4)
+    assert json.loads(metadata["classes"]) == ["class 0", "class 1", "class 2"]
+
+
+@pytest.mark.parametrize("name", ["convnet", "test_vit"])
+def test_onnx_runs_any_batch_in_onnxruntime(name, capfd):
+    expected = random_pack("pack", spec=BackboneSpec(name), size=32)["täsk 1"]
+    assert cli("export", "pack", "--task", "täsk 1", "--out", "out.onnx") == 0
+    assert capfd.readouterr() == ("", "Wrote task 'täsk 1' to out.onnx\n")
+    session = onnxruntime.InferenceSession("out.onnx")
+    for count in (1, 5):
+        (found,) = session.run(["logits"], {"images": probe(32)[:count].numpy()})
+        np.testing.assert_allclose(found, expected[:count], rtol=1e-4, atol=1e-4)
+    metadata = session.get_modelmeta().custom_metadata_map
+    assert json.loads(metadata["classes"]) == ["class 0", "class 1", "class 2"]
+    assert json.loads(metadata["preprocess"])["size"] == 32
+    assert b"site-packages" not in Path("out.onnx").read_bytes()
+
+
+def test_wrong_arguments(digits_run, capsys):
+    pack = shutil.copy(digits_run / "pack.safetensors", ".")
+    assert "It has 'a', 'b', 'c'" in refusal(capsys, "predict", pack, "--task", "z", "x.png")
+    assert "Choose one with --task" in refusal(capsys, "predict", pack, "x.png")
+    assert "cannot use the device" in refusal(
+        capsys, "predict", pack, "--task", "a", "--device", "abacus", "x.png"
+    )
+    assert ".safetensors or .onnx" in refusal(capsys, "export", pack, "--task", "a", "--out", "a.pt")
+    assert "would overwrite" in refusal(capsys, "export", pack, "--task", "a", "--out", pack)
+    assert pack_bytes(".") == pack_bytes(digits_run)
+
+
+def test_a_head_that_does_not_fit_the_original_is_refused(capsys):
+    random_pack("pack", tasks=1, spec=BackboneSpec("torchvision.models.squeezenet1_1"), size=32)
+    assert "Export to .onnx" in refusal(capsys, "export", "pack", "--out", "out.safetensors")
+
+
+@pytest.mark.parametrize("writes", [8, 9, 10, 11])
+def test_a_full_disk_gets_one_message_and_loses_nothing(writes, capsys, monkeypatch, digits_run):
+    """These writes are those of one boundary: the pack, the metrics, the results and the checkpoint."""
+    room = iter(range(writes))
+
+    def fsync(descriptor):
+        if next(room, None) is None:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        assert "No space left on device" in refusal(capsys, *fit_args("run"))
+    assert not list(Path("run").glob(".*"))
+    assert cli("fit", "--ckpt_path", "run/last.ckpt") == 0
+    assert pack_bytes("run") == pack_bytes(digits_run)

@@ -1,0 +1,154 @@
+import json
+import random
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import ROOT, TASKS, cli, fit, logits, pack_of, probe, random_pack, refusal, results
+
+from packlight import PacklightError, load_pack
+from packlight.networks.backbones import BackboneSpec
+from packlight.pack import file, seal
+
+PACK = Path("pack.safetensors")
+DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+
+
+def all_logits(pack):
+    with torch.no_grad():
+        return {task: pack.network(task)(probe()) for task in pack.tasks}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_packs_round_trip(seed):
+    expected = random_pack(PACK, seed, tasks=1 + seed, per_task=seed % 3 > 0, dtype=DTYPES[seed % 4])
+    pack = load_pack(PACK)
+    torch.testing.assert_close(all_logits(pack), expected, rtol=0, atol=0)
+    file.save_pack(pack.contents, Path("again"))
+    assert Path("again").read_bytes() == PACK.read_bytes()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_damage_gives_a_refusal_or_the_same_logits(seed):
+    expected, chance = random_pack(PACK, seed), random.Random(seed)
+    sound, classes, refusals = PACK.read_bytes(), [load_pack(PACK).classes(task) for task in expected], 0
+    for _ in range(250):
+        damaged, at = bytearray(sound), chance.randrange(len(sound))
+        match chance.randrange(5):
+            case 0:
+                del damaged[at : at + chance.choice([1, len(sound)])]
+            case 1:
+                damaged[at : at + 4] = chance.randbytes(4)
+            case _:
+                damaged[at] ^= 1 << chance.randrange(8)
+        PACK.write_bytes(damaged)
+        try:
+            pack = load_pack(PACK)
+        except PacklightError as error:
+            assert str(PACK) in str(error)
+            refusals += 1
+        else:
+            torch.testing.assert_close(all_logits(pack), expected, rtol=0, atol=0)
+            assert [pack.classes(task) for task in pack.tasks] == classes
+    assert 200 < refusals < 250  # Free weights and padding are the only bytes that do not matter.
+
+
+@pytest.mark.parametrize("tasks", [1, 4])
+def test_the_reader_in_the_docs_agrees(tasks, monkeypatch):
+    monkeypatch.setattr(seal, "_CHUNK", 50)  # Several chunks a layer.
+    random_pack(PACK, tasks=tasks)
+    reader, pack = {}, load_pack(PACK)
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/pack-format.md").read_text(), re.DOTALL)[1], reader)
+    for name, (_, state, head) in zip(pack.tasks, reader["read_tasks"](PACK), strict=True):
+        read = [{key: torch.tensor(array) for key, array in part.items()} for part in (state, head)]
+        torch.testing.assert_close(read, [pack.state(name), pack.task(name).head], rtol=0, atol=0)
+
+
+def test_a_resnet50_pack_of_four_tasks_is_small(capsys):
+    random_pack(PACK, tasks=4, spec=BackboneSpec("resnet50"), size=32, per_task=False)
+    assert cli("inspect", PACK, "--json") == 0
+    found = json.loads(capsys.readouterr().out)
+    backbone, heads = 4 * 23_508_032, 4 * 2049 * (2 + 3 + 4 + 5)
+    assert found["weights"]["free"] > 0  # Five owners, so three bits a weight.
+    assert found["stored_bytes"] == PACK.stat().st_size <= 1.12 * backbone + heads
+    assert found["separate_networks_bytes"] == pytest.approx(4 * backbone + heads, rel=0.003)
+
+
+def test_foreign_and_newer_files_are_named_as_such(capsys, monkeypatch, digits_run):
+    save_file({"weight": torch.zeros(2)}, "foreign.safetensors")
+    Path("empty").touch()
+    Path("huge").write_bytes((65 << 20).to_bytes(8, "little") + b"{")
+    with monkeypatch.context() as patch:
+        patch.setattr(file, "FORMAT_VERSION", 2)
+        random_pack("newer")
+    causes = {
+        "foreign.safetensors": "not a pack",
+        "empty": "not a pack",
+        digits_run / "last.ckpt": "not a pack",
+        digits_run: "pack.safetensors inside it",
+        "huge": "limit of 64 MiB",
+        "newer": "Upgrade packlight",
+        "missing": "No such file",
+    }
+    for path, cause in causes.items():
+        assert cause in refusal(capsys, "inspect", path)
+    assert "not a checkpoint" in refusal(capsys, "test", "--ckpt_path", "foreign.safetensors")
+
+
+def resealed(spec):
+    random_pack(PACK)
+    contents = load_pack(PACK).contents
+    contents.spec = spec
+    for task, fresh in zip(contents.tasks, seal.compute_seals(contents), strict=True):
+        task.seal = fresh
+    file.save_pack(contents, PACK)
+
+
+def test_a_path_in_a_pack_is_imported_only_with_leave(capsys):
+    Path("own_nets.py").write_text("from packlight.networks.builtin import convnet as make\n")
+    resealed(BackboneSpec("own_nets.make", {"widths": [3, 5]}))
+    assert cli("inspect", PACK) == 0
+    export = ["export", PACK, "--task", "täsk 0", "--out", "out.safetensors"]
+    assert "--allow-import" in refusal(capsys, *export)
+    assert "own_nets" not in sys.modules
+    assert cli(*export, "--allow-import") == 0
+    assert load_file("out.safetensors")["fc.weight"].shape == (2, 5)
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        (BackboneSpec("resnet18", {"checkpoint_path": "weights.pt"}), "may not load weights"),
+        (BackboneSpec("torchvision.models.get_model", {"name": "resnet18"}), "--allow-import"),
+        (BackboneSpec("convnet", {"widths": [3, 6]}), "no longer builds"),
+    ],
+)
+def test_a_pack_cannot_make_a_library_load_files_or_build_something_else(spec, cause):
+    resealed(spec)
+    with pytest.raises(PacklightError, match=cause):
+        load_pack(PACK).network("täsk 0")
+
+
+@pytest.mark.parametrize(
+    "fixture", sorted((ROOT / "tests/fixtures").glob("format-*")), ids=lambda path: path.name
+)
+def test_files_of_every_format_still_work(fixture):
+    shutil.copytree(fixture, "old")
+    for task, expected in results("old", "logits.json").items():
+        torch.testing.assert_close(logits("old", task), torch.tensor(expected), atol=1e-5, rtol=1e-4)
+    seals, recorded = [task.seal for task in pack_of("old").contents.tasks], results("old")["tasks"]
+    later = {
+        "model.pack": "old/pack.safetensors",
+        "model.backbone_args": ...,
+        "data.tasks": [{**TASKS[0], "name": "d"}],
+    }
+    assert pack_of(fit("added", later)).tasks == [*recorded, "d"]
+    assert cli("test", "--ckpt_path", "old/last.ckpt") == 0
+    assert results("old", "results-test.json")["tasks"]["b"]["top1"] == recorded["b"]["top1"]
+    assert cli("fit", "--ckpt_path", "old/last.ckpt") == 0
+    assert results("old")["finished"]
+    assert [task.seal for task in pack_of("old").contents.tasks][:-1] == seals

@@ -1,0 +1,41 @@
+import random
+
+import pytest
+import torch
+from support import probe, random_pack
+
+from packlight import PacklightError, load_pack
+
+
+@pytest.mark.parametrize("per_task", [False, True])
+def test_switching_in_any_order_gives_each_tasks_logits_in_place(per_task):
+    expected = random_pack("pack", tasks=5, per_task=per_task)
+    switcher = load_pack("pack").switcher()
+    addresses = [tensor.data_ptr() for tensor in switcher.backbone.state_dict().values()]
+    for task in random.Random(0).choices(list(expected), k=30):
+        assert torch.equal(switcher.select(task)(probe()), expected[task])
+        assert len(switcher.classes) == expected[task].shape[1]
+    assert [tensor.data_ptr() for tensor in switcher.backbone.state_dict().values()] == addresses
+    with pytest.raises(PacklightError, match="no task 'z'"):
+        switcher.select("z")
+
+
+def test_a_switcher_survives_a_change_of_layout_and_dtype():
+    expected = random_pack("pack")
+    switcher = (
+        load_pack("pack").switcher().select("täsk 0").to(torch.float64, memory_format=torch.channels_last)
+    )
+    torch.testing.assert_close(switcher.select("täsk 2")(probe()).float(), expected["täsk 2"])
+
+
+def test_a_selected_task_runs_the_operations_of_the_plain_network():
+    random_pack("pack")
+    pack, images, operations = load_pack("pack"), probe(), []
+    for network in (pack.switcher().select("täsk 1"), pack.network("täsk 1")):
+        with (
+            torch.no_grad(),
+            torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
+        ):
+            network(images)
+        operations.append([event.name for event in profile.events() if event.name.startswith("aten::")])
+    assert operations[0] == operations[1] != []
