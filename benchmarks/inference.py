@@ -1,4 +1,4 @@
-"""Inference speed as ratios of alternating passes: folded over unfolded, and a selected task over a plain one."""
+"""Inference times as ratios of alternating passes: with and without folding, and after a switch of task."""
 
 import statistics
 import tempfile

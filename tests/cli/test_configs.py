@@ -9,7 +9,7 @@ model:
   class_path: packlight.PackNetTask
   init_args:
     backbone_args: {widths: [4]}
-    epochs: 1
+    epochs: "1"
     lr: 1e-3
     optimizer_args: {weight_decay: 5e-4}
     overrides: [{task: 2024, phase: retrain, epochs: 2}]

@@ -78,6 +78,8 @@ def test_folders_config_learns_and_is_scored_from_another_folder(monkeypatch):
     assert results("runs/birds-cars")["mean_top1"] == 1
     monkeypatch.chdir("runs")
     assert cli("test", "--ckpt_path", "birds-cars/last.ckpt") == 0
+    Path("../data").rename("data")
+    assert cli("validate", "--ckpt_path", "birds-cars/last.ckpt", "--data.root", ".") == 0
     for name, split, count in (("results.json", "val", 6), ("results-test.json", "test", 8)):
         cars = results("birds-cars", name)["tasks"]["cars"]
         assert (cars["evaluated_on"], cars["samples"]) == (split, count)

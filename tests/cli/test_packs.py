@@ -17,6 +17,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from support import (
     cli,
+    command,
     fit,
     fit_args,
     pack_bytes,
@@ -45,6 +46,12 @@ def test_help_imports_no_torch(args):
     assert "pack" in done.stdout
     assert "packlight.cli.main" in done.stderr
     assert "torch" not in done.stderr
+
+
+def test_names_survive_an_ascii_terminal(monkeypatch):
+    random_pack("pack")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert r"t\xe4sk 0" in command("inspect", "pack").stdout
 
 
 def test_inspect(digits_run, capsys):

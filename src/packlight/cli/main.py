@@ -1,6 +1,7 @@
 """The entry point. It imports no torch, so that help and usage errors come at once."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -54,6 +55,8 @@ def run() -> None:
     logger.propagate = False
     # Pillow remarks on odd EXIF blocks and large images without naming the file. Both are handled.
     warnings.filterwarnings("ignore", module="PIL")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the terminal cannot show is no reason to fail.
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(main(sys.argv[1:]))
 
 

@@ -24,6 +24,7 @@ from packlight.callbacks.progress import PhaseBar
 from packlight.cli import run_folder
 from packlight.cli.configs import flag_value, inline_configs, split_flags
 from packlight.data.datamodule import TaskData
+from packlight.data.tasks import DEFAULT_ROOT
 from packlight.errors import PacklightError, require
 from packlight.files import user_path
 from packlight.modules.base import TaskModule
@@ -223,12 +224,11 @@ def _portable(config: dict[str, Any]) -> dict[str, Any]:
     """The config as a run keeps it: it works from any folder, and names the module by its public path."""
     config = {key: value for key, value in config.items() if key not in ("config", "ckpt_path")}
     data, model = config["data"], config["model"]
-    if data["root"] is not None:
-        data["root"] = str(user_path(data["root"]))
-    else:
-        for task in data["tasks"] or []:
-            if task["source"] != "digits":
-                task["root"] = str(user_path(task["root"] or "data"))
+    on_disk = [task for task in data["tasks"] or [] if task["source"] != "digits"]
+    if on_disk:  # Only the common root becomes absolute, so that --data.root can follow data that has moved.
+        for task in on_disk if data["root"] is None else ():
+            task["root"] = task["root"] or DEFAULT_ROOT
+        data["root"] = str(user_path(data["root"] or "."))
     arguments = model["init_args"]
     if arguments.get("pack"):
         arguments["pack"] = str(user_path(arguments["pack"]))

@@ -46,8 +46,8 @@ def open_store(samples: Samples, preprocess: Preprocess, in_memory: bool) -> tup
     """The readable images, and a message for each other one. All are decoded now, so none fails mid-run."""
     decoded = None
     if in_memory:
-        decoded = np.empty((len(samples), preprocess.resize, preprocess.resize, 3), np.uint8)
-        faults = _visit(samples, lambda i: np.copyto(decoded[i], square_pixels(samples.items[i], preprocess)))
+        decoded = pixels = np.empty((len(samples), preprocess.resize, preprocess.resize, 3), np.uint8)
+        faults = _visit(samples, lambda i: np.copyto(pixels[i], square_pixels(samples.items[i], preprocess)))
     else:
         faults = _check_files(samples) if samples.are_files else {}
     if faults:

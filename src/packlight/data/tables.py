@@ -80,7 +80,8 @@ def _rows(file: Path) -> Iterator[tuple[int, dict[str, str]]]:
             cells = [cell.strip() for cell in cells] + [""] * len(header)
             require(
                 not any(cells[len(header) :]),
-                f"{file}, line {reader.line_num}: more cells than the header has. Quote text that holds {delimiter!r}.",
+                f"{file}, line {reader.line_num}: more cells than the header has. "
+                f"Quote text that holds {delimiter!r}.",
             )
             if any(cells):
                 yield reader.line_num, {role: cells[index] for role, (index,) in columns.items()}

@@ -16,6 +16,7 @@ from packlight.files import user_path
 
 Augmentation = Literal["crop", "flip", "resized_crop"]
 
+DEFAULT_ROOT = "data"
 DEFAULT_HOLDOUT = 0.2
 HELD_OUT = "held-out training images"
 
@@ -73,7 +74,7 @@ def select_tasks(
             require(
                 kind not in ("folder", "csv") or spec.root or root, "it needs a root: its folder or CSV file."
             )
-            place = user_path(spec.root or ("." if root else "data"), user_path(root or "."))
+            place = user_path(spec.root or ("." if root else DEFAULT_ROOT), user_path(root or "."))
             source = read(
                 "csv" if kind == "folder" and place.suffix.lower() in (".csv", ".tsv") else kind, place
             )

@@ -112,8 +112,8 @@ class Distiller(nn.Module):
                     PAIR_TERMS[term.loss](teacher.shape(term.teacher), student.shape(term.student))
                 )
             elif term.loss == "vid_lp":
-                shapes = (torch.Size([width, 1, 1]) for width in (teacher_logits, student_features))
-                self.parts.append(VIDTerm(*shapes, linear=True))  # type: ignore[misc]
+                logits, features = torch.Size([teacher_logits, 1, 1]), torch.Size([student_features, 1, 1])
+                self.parts.append(VIDTerm(logits, features, linear=True))
             else:
                 self.parts.append(nn.Identity())
         self.teacher_taps = [term.teacher for term in terms if term.teacher is not None]

@@ -32,8 +32,8 @@ def fitnet_loss(target: Tensor, prediction: Tensor) -> Tensor:
 
 def attention_loss(teacher: Tensor, student: Tensor) -> Tensor:
     """The mean squared difference of unit-length maps of channel energy (Zagoruyko and Komodakis, 2017)."""
-    energies = _alike(*(_wide(maps).square().mean(1) for maps in (student, teacher)))
-    return F.mse_loss(*(F.normalize(energy.flatten(1)) for energy in energies))
+    first, second = _alike(_wide(student).square().mean(1), _wide(teacher).square().mean(1))
+    return F.mse_loss(F.normalize(first.flatten(1)), F.normalize(second.flatten(1)))
 
 
 def kd_loss(teacher: Tensor, student: Tensor, temperature: float = 4.0) -> Tensor:

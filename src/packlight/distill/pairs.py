@@ -16,7 +16,7 @@ def find_pairs(teacher: Survey, student: Survey) -> list[tuple[str, str]]:
 
 
 def stage_ends(survey: Survey) -> list[str]:
-    """The outermost, last layer at each resolution. With one resolution, as in a ViT, evenly spaced blocks."""
+    """The outermost, last layer at each resolution. With just one, as in a ViT, evenly spaced blocks."""
     by_size = defaultdict(list)
     for name, shape in survey.shapes.items():
         if shape[1:].numel() > 1 and "Pool" not in type(survey.layers[name]).__name__:

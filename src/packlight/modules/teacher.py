@@ -27,7 +27,7 @@ class Teacher:
     columns: list[int] | None = None
 
     def __post_init__(self) -> None:
-        self.network.eval().requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.network.eval().requires_grad_(False).to(memory_format=torch.channels_last)
         self.backbone = self.network.get_submodule("backbone")
 
     def match_classes(self, classes: list[str]) -> bool:

@@ -46,9 +46,10 @@ class BackboneSpec:
             return "timm"
         if "." in self.name or ":" in self.name:
             return "factory"
+        known = [*BUILTIN, "wrn-16-1", *timm.list_models()]
         raise PacklightError(
             f"unknown backbone {self.name!r}: give a built-in name, a timm name, or the import path of a "
-            f"function that returns a network. {nearest(self.name, [*BUILTIN, 'wrn-16-1', *timm.list_models()])}"
+            f"function that returns a network. {nearest(self.name, known)}"
         )
 
 

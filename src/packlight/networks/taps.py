@@ -43,7 +43,7 @@ def as_map(output: Tensor) -> Tensor:
 
 
 class Survey:
-    """What one trial pass shows of a network: the shape of each layer that can be tapped, in running order."""
+    """What a trial pass shows of a network: the shape of each layer that can be tapped, in running order."""
 
     def __init__(self, network: nn.Module, images: Tensor, role: str) -> None:
         self.role, self.layers = role, dict(network.named_modules())

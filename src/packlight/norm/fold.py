@@ -43,7 +43,7 @@ def fold_batchnorm(network: nn.Module, example: Tensor) -> nn.Module:
             tolerance = max(1e-2, 16 * torch.finfo(before.dtype).eps)
             require(
                 (before - after).float().norm() <= tolerance * before.float().norm(),
-                "folding changed the network's output: it uses a layer in a way that its graph does not show.",
+                "folding changed the network's output: it uses a layer in a way that its graph hides.",
             )
     return folded
 

@@ -63,10 +63,10 @@ class ReferenceBatchNorm(nn.Module):
         return steps.output
 
     def steps(self, x: Tensor) -> Steps:
-        """Each step's values for `x` in the layer's present mode. The running statistics stay as they are."""
+        """Each step's values for `x` in the present mode. The running statistics stay as they are."""
         if x.ndim >= 2 and x.shape[1] != self.num_features:
             raise ValueError(
-                f"expected {self.num_features} channels in dimension 1, not {x.shape[1]}: got {tuple(x.shape)}"
+                f"expected {self.num_features} channels in dimension 1, not an input of {tuple(x.shape)}"
             )
         if not self.training and self.running_mean is not None and self.running_var is not None:
             running = self.running_mean, self.running_var
@@ -81,8 +81,8 @@ class ReferenceBatchNorm(nn.Module):
             return
         self.num_batches_tracked += 1
         share = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
-        if steps.count:
-            unbiased = steps.variance * (steps.count / (steps.count - 1))
+        if steps.size:
+            unbiased = steps.variance * (steps.size / (steps.size - 1))
             for running, batch in ((self.running_mean, steps.mean), (self.running_var, unbiased)):
                 running.copy_(running.to(batch.dtype).lerp(batch, share))
 

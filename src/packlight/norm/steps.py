@@ -10,13 +10,13 @@ Reduce = Callable[[Tensor], Tensor]
 
 
 class Steps(NamedTuple):
-    """What each step gave. `mean` and `variance` have one value a channel, taken over `count` values."""
+    """What each step gave. `mean` and `variance` have one value a channel, taken over `size` values."""
 
     mean: Tensor
     variance: Tensor
     normalised: Tensor
     output: Tensor
-    count: int
+    size: int
 
 
 def batch_norm_steps(
@@ -76,9 +76,7 @@ def batch_norm_backward(
     """
     grad = grad_output.to(steps.normalised.dtype)
     grad_bias, grad_weight = _sum(grad), _sum(grad * steps.normalised)
-    through_statistics = (
-        _along(grad_bias, grad) + steps.normalised * _along(grad_weight, grad)
-    ) / steps.count
+    through_statistics = (_along(grad_bias, grad) + steps.normalised * _along(grad_weight, grad)) / steps.size
     gain = (1 if weight is None else weight) / (steps.variance + eps).sqrt()
     return (_along(gain, grad) * (grad - through_statistics)).to(grad_output.dtype), grad_weight, grad_bias
 

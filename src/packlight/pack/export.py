@@ -39,7 +39,7 @@ def _safetensors(pack: Pack, task: str, metadata: dict[str, str]) -> bytes:
     spec, network = pack.contents.spec, pack.network(task)
     require(
         not spec.args.get(WITHOUT_BATCHNORM),
-        f"this network is {spec.name!r} without its BatchNorm, so it does not load into one. Export to .onnx.",
+        f"this network is {spec.name!r} without its BatchNorm, so it loads into none. Export to .onnx.",
     )
     state = network.get_submodule("backbone").state_dict()
     if spec.family == "factory":  # It may not take a number of classes, so the user replaces one layer.
@@ -60,14 +60,14 @@ def _in_original(spec: BackboneSpec, backbone: State, network: nn.Module, exampl
     with seeded("export"):
         original = build_network(spec).to(head["weight"].dtype).eval()
     for key, tensor in original.state_dict().items():
-        # What the backbone lacks is the classifier: a linear layer, a 1x1 convolution, or two that are averaged.
+        # What the backbone lacks is the classifier: a linear layer, a 1x1 convolution, or an averaged two.
         source = backbone.get(key, head.get(key.rpartition(".")[2]))
         if source is not None and source.numel() == tensor.numel():
             tensor.copy_(source.view(tensor.shape))
     ours, theirs = network(example), Pool()(original(network.get_submodule("standardise")(example)))
     require(
         (ours - theirs).float().norm() <= max(1e-4, 8 * torch.finfo(ours.dtype).eps) * ours.float().norm(),
-        f"the classifier of {spec.name!r} is not one linear layer, so the head does not fit it. Export to .onnx.",
+        f"the classifier of {spec.name!r} is more than the linear layer of a head. Export to .onnx.",
     )
     return original.state_dict()
 

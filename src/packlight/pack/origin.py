@@ -61,7 +61,7 @@ class Origin:
             )
             return True
         cure = (
-            f"List its task {old[0]!r} first in data.tasks, with its images, so that it is pruned and retrained."
+            f"List its task {old[0]!r} first in data.tasks, with its images, to prune and retrain it."
             if len(old) == 1
             else "Its tasks are sealed and cannot give any up. Put the new tasks in a new pack, or pack all "
             "tasks again with a larger model.reserve."

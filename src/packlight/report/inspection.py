@@ -60,7 +60,8 @@ def as_text(found: dict[str, Any]) -> str:
         f"{printable(found['backbone']['name'])} with {len(tasks)} task(s). Every seal holds.\n\n"
         f"{by_task}\n\n{by_layer}\n\n"
         f"{weights['free']:,} of {weights['total']:,} weights are free. The pack takes "
-        f"{found['stored_bytes'] / 1e6:,.2f} MB, and separate networks {found['separate_networks_bytes'] / 1e6:,.2f} MB."
+        f"{found['stored_bytes'] / 1e6:,.2f} MB, and separate networks "
+        f"{found['separate_networks_bytes'] / 1e6:,.2f} MB."
     )
 
 
