@@ -8,7 +8,12 @@ from support import CONFIGS, TASKS, cli, fit, pack_of, results, write_images
 
 
 def test_the_best_checkpoint_is_that_of_the_best_epoch():
-    overshoot = {"model.lr": 3, "model.schedule": "constant", "trainer.check_val_every_n_epoch": 1}
+    overshoot = {
+        "model.lr": 3,
+        "model.recalibrate": False,
+        "model.schedule": "constant",
+        "trainer.check_val_every_n_epoch": 1,
+    }
     fit("run", {"model": "Classifier", "data.tasks": TASKS[:1], "model.epochs": 8, **overshoot})
     curve = [
         float(row["val_top1"]) for row in csv.DictReader(Path("run/metrics.csv").read_text().splitlines())
@@ -40,7 +45,7 @@ def test_large_scale_configs(name):
     for split in ("train", "val"):
         write_images(f"images/{split}", "abcdef"[: 6 if name == "imagenet" else 2], 1, size=(50, 40))
     short = ["--data.root", "images", "--model.epochs", 1, "--trainer.default_root_dir", "run"]
-    assert cli("fit", "--config", CONFIGS / f"{name}.yaml", *short) == 0
+    assert cli("fit", "--config", CONFIGS / f"{name}.yaml", *short, "--model.recalibrate", "false") == 0
     assert (results("run")["tasks"][name]["top5"] is not None) == (name == "imagenet")
     assert pack_of("run").preprocess(name).resize == 256
     assert Path("run/best.ckpt").exists()

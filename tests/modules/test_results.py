@@ -49,7 +49,9 @@ def test_a_sequence_reports_its_matrix_and_equal_shares(digits_run):
 
 def test_accuracy_around_pruning_is_measured_at_the_right_moments():
     settings = {"data.tasks": TASKS[:1], "model.epochs": 12, "model.prune_ratio": 0.97}
-    task = results(fit("run", {**settings, "trainer.check_val_every_n_epoch": 1}))["tasks"]["a"]
+    task = results(
+        fit("run", {**settings, "trainer.check_val_every_n_epoch": 1, "model.recalibrate": False})
+    )["tasks"]["a"]
     rows = list(csv.DictReader(Path("run/metrics.csv").read_text().splitlines()))
     assert task["before_pruning"] == float(rows[11]["val_top1"]) > 0.8
     assert task["after_pruning"] < 0.7
@@ -67,6 +69,12 @@ def test_statistics_are_recalibrated_if_no_retraining_follows():
     fresh = results(fit("fresh", settings))["tasks"]["a"]
     assert fresh["before_pruning"] == stale["before_pruning"]
     assert fresh["top1"] > stale["top1"] + 0.1
+
+
+def test_a_task_with_few_images_is_not_sealed_with_stale_statistics():
+    few = {"data.tasks": TASKS[:1], "data.batch_size": 64, "model.epochs": 8, "model.retrain_epochs": 4}
+    stale = results(fit("stale", {**few, "model.recalibrate": False}))["mean_top1"]
+    assert results(fit("fresh", few))["mean_top1"] > stale + 0.2
 
 
 def test_one_ratio_prunes_every_task_and_zero_prunes_none():

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from lightning.pytorch import Callback, Trainer
 
 from packlight.callbacks.sequence import BoundaryCallback
-from packlight.norm import freeze_statistics, recalibrate
+from packlight.norm import freeze_statistics
 from packlight.packnet.masks import WeightMask
 from packlight.packnet.schedule import Phase
 
@@ -22,13 +22,8 @@ class Pruning(BoundaryCallback):
         module.ledger.open_task(inherit_state=module.norm == "per_task")
 
     def on_phase_start(self, module: PackNetTask, phase: Phase) -> None:
-        if not phase.prune:
-            return
-        module.ledger.prune(phase.prune)
-        wanted = phase.epochs == 0 if module.recalibrate is None else module.recalibrate
-        if wanted and not module.norm_is_frozen(phase.task):
-            images = module.sample_images(phase.task, "train")
-            recalibrate(module.backbone, [module.standardise(batch) for batch in images])
+        if phase.prune:
+            module.ledger.prune(phase.prune)
 
     def on_phase_end(self, module: PackNetTask, phase: Phase) -> None:
         module.ledger.verify(state_is_shared=module.norm_is_frozen(phase.task))

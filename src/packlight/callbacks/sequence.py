@@ -51,12 +51,12 @@ class TaskSequence(Callback):
             group["lr"] = lr * group.get("lr_factor", 1)
 
     def on_validation_start(self, trainer: Trainer, module: TaskModule) -> None:  # type: ignore[override]
-        _share_statistics(module)
+        share_statistics(module)
 
     def on_train_epoch_end(self, trainer: Trainer, module: TaskModule) -> None:  # type: ignore[override]
         if not trainer.is_last_batch:  # Something stopped the epoch early: it must be run again.
             return
-        _share_statistics(module)
+        share_statistics(module)
         module.position.epochs += 1
         _cross_boundaries(module, enter_next=False)
         module.position.mid_epoch = False
@@ -86,7 +86,7 @@ def _announce(module: TaskModule, hook: str, subject: Phase | str) -> None:
             getattr(callback, hook)(module, subject)
 
 
-def _share_statistics(module: TaskModule) -> None:
+def share_statistics(module: TaskModule) -> None:
     """DDP sends rank 0's buffers before each step, so after the last step the ranks differ."""
     if module.trainer.world_size > 1:
         for buffer in module.buffers():

@@ -61,7 +61,9 @@ def train(command: str, args: list[str]) -> int:
     try:
         TrainingCLI(command, split_flags(args))
     except ArgumentError as error:
-        raise PacklightError(f"{_gist(error)}\n`packlight {command} --help` lists the settings.") from None
+        raise PacklightError(
+            f"{_gist(error)}\n`packlight fit --help` and `--model.help CLASS` list the settings."
+        ) from None
     except SIGTERMException:  # Lightning would exit with status 0.
         print("packlight: terminated. --ckpt_path with the run's last.ckpt continues it.", file=sys.stderr)
         return 143
@@ -191,6 +193,7 @@ class TrainingCLI(LightningCLI):
     def _print_outcome(self) -> None:
         path = self.folder / run_files.RESULTS
         if not path.exists():
+            print("Stopped before the end of the first epoch. The same command starts the run again.")
             return
         results = json.loads(path.read_bytes())
         print(f"\n{summary(results)}\n")
@@ -204,9 +207,12 @@ class TrainingCLI(LightningCLI):
 
 def _gist(error: Exception) -> str:
     """jsonargparse's message on one line, without its account of each alternative of an optional type."""
-    noise = ("Does not validate", "Subtypes:", "Errors:", "Given value", "Expected a <class 'NoneType'>")
+    noise = (
+        *("Does not validate", "Subtypes:", "Errors:", "Given value"),
+        *("Expected a <class 'NoneType'>", "Expected a path but"),
+    )
     lines = [line.strip().removeprefix("- ") for line in str(error).splitlines()]
-    text = " ".join(dict.fromkeys(line for line in lines if not line.startswith(noise)))
+    text = " ".join(dict.fromkeys(line for line in lines if line and not line.startswith(noise)))
     text = re.sub(r"Problem with given class_path '([^']*)'|Parser key \"([^\"]*)\"", r"\1\2", text)
     return re.sub(r"<class '([^']*)'>|typing\.", r"\1", text)
 
@@ -241,7 +247,7 @@ def _portable(config: dict[str, Any]) -> dict[str, Any]:
 
 def _inheritable(config: dict[str, Any], command: str) -> dict[str, Any]:
     """A checkpoint's config without what belonged to that one invocation."""
-    trainer = {k: v for k, v in config["trainer"].items() if k != "max_epochs"}
+    trainer = {k: v for k, v in config["trainer"].items() if k not in ("max_epochs", "max_time")}
     if command != "fit":  # Scoring needs none of the run's hardware, loggers or limits.
         trainer = {"precision": trainer["precision"]}
     return {**config, "trainer": trainer}

@@ -16,6 +16,7 @@ from packlight.callbacks.checkpoints import CHECKPOINT_VERSION, Checkpoints, sav
 from packlight.callbacks.curves import Curves
 from packlight.callbacks.results import Results
 from packlight.callbacks.sequence import TaskSequence
+from packlight.callbacks.statistics import Recalibration
 from packlight.callbacks.wandb_run import WandbRun
 from packlight.data.augment import centre_crop
 from packlight.data.batches import Batch
@@ -63,6 +64,7 @@ class TaskModule(LightningModule):
         overrides: list[Override] | None = None,
         clip_norm: float = 1.0,
         label_smoothing: float = 0.0,
+        recalibrate: bool | None = None,
         channels_last: bool = True,
     ) -> None:
         """A backbone with a head for each task.
@@ -82,6 +84,8 @@ class TaskModule(LightningModule):
             overrides: Other settings by task and phase, like {task: cars, phase: retrain, lr: 1e-4}.
             clip_norm: The largest norm of a step's gradient. 0 turns clipping off.
             label_smoothing: The share of each label that is spread over all classes.
+            recalibrate: Recompute BatchNorm's running statistics at the end of each phase. Null does so
+                after a phase of fewer than 40 steps, which is too short for them to settle.
             channels_last: Keep convolutions in the channels-last layout, which is faster.
         """
         super().__init__()
@@ -93,6 +97,7 @@ class TaskModule(LightningModule):
         listed = [Override(**entry) if isinstance(entry, dict) else entry for entry in overrides or []]
         self.recipe = Recipe(epochs, lr, schedule, step_epochs, optimizer, optimizer_args or {}, listed)
         self.clip_norm, self.label_smoothing, self.channels_last = clip_norm, label_smoothing, channels_last
+        self.recalibrate = recalibrate
         self.position, self.record = Position(), Record()
         self.validation: dict[str, float] = {}  # The scores of this epoch's validation, if it had one.
         self.scores: dict[str, dict[str, Any]] = {}  # Those of the latest validation or test, by task.
@@ -120,6 +125,10 @@ class TaskModule(LightningModule):
 
     def method_callbacks(self) -> list[Callback]:
         return []
+
+    def norm_is_frozen(self, task: str) -> bool:
+        """Whether this task must leave the running statistics as they are."""
+        return False
 
     def trainable(self, phase: Phase) -> list[nn.Parameter]:
         """The parameters that this phase's optimiser gets."""
@@ -242,7 +251,8 @@ class TaskModule(LightningModule):
 
     def configure_callbacks(self) -> list[Callback]:
         # The order matters: a diverged epoch must not be sealed, and a checkpoint comes after all else.
-        return [Curves(), TaskSequence(), *self.method_callbacks(), Results(), Checkpoints(), WandbRun()]
+        training = [Curves(), TaskSequence(), Recalibration(), *self.method_callbacks()]
+        return [*training, Results(), Checkpoints(), WandbRun()]
 
     # Where the run stands.
 

@@ -42,6 +42,7 @@ class BNReference(Classifier):
             percentiles: Which percentiles. Null is 15, 50 and 85.
         """
         super().__init__(**kwargs)
+        self.recalibrate = bool(self.recalibrate)  # Unasked, it would hide what the layer itself did.
         self.layer, self.watch, self.watch_channel = layer, watch, watch_channel
         self.percentiles = [15.0, 50.0, 85.0] if percentiles is None else percentiles
         require(

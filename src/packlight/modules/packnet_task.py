@@ -38,7 +38,6 @@ class PackNetTask(TaskModule):
         prune_ratio: float | list[float] | None = None,
         reserve: int = 1,
         norm: Literal["frozen", "per_task"] | None = None,
-        recalibrate: bool | None = None,
         pack: str | None = None,
         allow_import: bool = False,
         **kwargs: Any,
@@ -55,8 +54,6 @@ class PackNetTask(TaskModule):
             norm: What becomes of BatchNorm, biases and all else that is not a prunable weight. frozen keeps
                 the first task's, as published. per_task keeps a copy for each task, and is more accurate.
                 Null is frozen, or the setting of the pack that is added to.
-            recalibrate: Recompute BatchNorm's statistics right after pruning, unless they are frozen. Null
-                does so only if no retraining follows, which would replace them anyway.
             pack: An existing pack to add these tasks to. It stays as it is, and a new one is written.
             allow_import: Let that pack import the factory that it names as its backbone.
         """
@@ -70,7 +67,7 @@ class PackNetTask(TaskModule):
         )
         self.prune_ratio, self.reserve = prune_ratio, reserve
         self.norm: str | None = norm
-        self.recalibrate, self.pack_path, self.allow_import = recalibrate, pack, allow_import
+        self.pack_path, self.allow_import = pack, allow_import
         self.origin: Origin | None = None
         self._old_pack: Pack | None = None
 

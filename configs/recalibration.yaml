@@ -1,0 +1,14 @@
+# A small sequence for measuring what recalibration does: see docs/batchnorm.md.
+seed_everything: 0
+model:
+  class_path: packlight.PackNetTask
+  init_args:
+    norm: per_task
+    prune_ratio: 0.75
+data:
+  root: data
+  holdout: 0.2
+  tasks:
+    - {name: cifar10, source: cifar10, split: 2, per_class: 200}
+trainer:
+  precision: bf16-mixed

@@ -1,0 +1,27 @@
+"""Recomputes BatchNorm's running statistics where training has not had the steps to."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from packlight.callbacks.sequence import BoundaryCallback, share_statistics
+from packlight.norm import recalibrate
+from packlight.packnet.schedule import Phase
+
+if TYPE_CHECKING:
+    from packlight.modules.base import TaskModule
+
+# At the usual momentum of 0.1, fewer steps leave more than 1.5% of the statistics from before the phase.
+SETTLING_STEPS = 40
+
+
+class Recalibration(BoundaryCallback):
+    """Without it, a task with few images, or one pruned and not retrained, gets stale statistics."""
+
+    def on_phase_end(self, module: TaskModule, phase: Phase) -> None:
+        too_short = phase.epochs * module.trainer.num_training_batches < SETTLING_STEPS
+        wanted = too_short if module.recalibrate is None else module.recalibrate
+        if wanted and (phase.epochs or phase.prune) and not module.norm_is_frozen(phase.task):
+            images = module.sample_images(phase.task, "train")
+            recalibrate(module.backbone, [module.standardise(batch) for batch in images])
+            share_statistics(module)
