@@ -1,7 +1,7 @@
 """The distillation figures of docs/distillation.md. Run it again to continue where it stopped.
 
-Each method has the same number of candidate settings. They are compared on held-out training images with
-seed 0, and only the winner is run with the other seeds and scored on the test set.
+A method's candidate settings are compared on held-out training images with seed 0, and only the winner
+is run with the other seeds and scored on the test set.
 """
 
 import argparse
@@ -45,7 +45,9 @@ STUDIES: dict[str, tuple[str, str | None, dict[str, list[dict[str, str]]]]] = {
             "attention": [{**losses, **ALL_BLOCKS} for losses in each("attention", 100, 1000, 10000)],
             "vid": each("vid", 10, 30, 100),
             "vid_lp": each("vid_lp", 3, 30, 300),
-            "combined": weighted({"vid": 30, "kd": 1}, {"vid": 30, "kd": 4}, {"vid": 100, "kd": 16}),
+            "combined": weighted(
+                {"vid": 30, "kd": 1}, {"vid": 30, "kd": 4}, {"vid": 100, "kd": 16}, {"vid": 10, "kd": 4}
+            ),
         },
     ),
     "mlp": ("cifar10-mlp", "cifar10-teacher", UNTUNED),

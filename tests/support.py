@@ -14,6 +14,7 @@ from torch import nn
 import packlight
 from packlight.callbacks.sequence import BoundaryCallback
 from packlight.cli.main import main
+from packlight.data.images import square_pixels
 from packlight.networks.backbones import BackboneSpec, build_backbone, sized
 from packlight.networks.classifier import Preprocess, Standardise, classifier
 from packlight.networks.state import snapshot, state_of
@@ -109,6 +110,12 @@ def probe(size=8, count=6):
 @torch.no_grad()
 def logits(folder, task, size=8):
     return pack_of(folder).network(task)(probe(size))
+
+
+def images_of(samples, pack, task):
+    """Samples as the input of a task's network, for a task that crops nothing."""
+    pixels = np.stack([square_pixels(item, pack.preprocess(task)) for item in samples.items])
+    return torch.tensor(pixels).permute(0, 3, 1, 2) / 255
 
 
 def write_images(root, classes=("cat", "dog"), count=6, size=(12, 10), seed=0):

@@ -4,9 +4,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import CONFIGS, TASKS, cli, fit, fit_args, logits, pack_bytes, pack_of, refusal, results
+from support import (
+    CONFIGS,
+    TASKS,
+    cli,
+    fit,
+    fit_args,
+    images_of,
+    logits,
+    pack_bytes,
+    pack_of,
+    refusal,
+    results,
+)
 
-from packlight.data.images import square_pixels
 from packlight.data.tasks import TaskSpec, select_tasks
 from packlight.norm import ReferenceBatchNorm
 from packlight.norm.monitor import Monitor
@@ -42,14 +53,8 @@ def test_without_normalisation_the_pack_loads_and_percentiles_are_its_own():
     network.backbone.block2.conv.register_forward_hook(
         lambda _, __, output: seen.append(output[:, 3].clone())
     )
-    items = select_tasks([TaskSpec(**TASKS[0])], None, None, 0)[0].splits["val"].items
     with torch.no_grad():
-        network(
-            torch.tensor(np.stack([square_pixels(i, pack.preprocess("a")) for i in items])).permute(
-                0, 3, 1, 2
-            )
-            / 255
-        )
+        network(images_of(select_tasks([TaskSpec(**TASKS[0])], None, None, 0)[0].splits["val"], pack, "a"))
     logged = [float(last_row(run)[f"p{p}_block2.conv"]) for p in (15, 50, 85)]
     assert logged == pytest.approx(np.percentile(seen[0], [15, 50, 85]), abs=1e-5)
 

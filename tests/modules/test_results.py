@@ -6,18 +6,16 @@ import pytest
 import torch
 from lightning.pytorch import Trainer
 from sklearn.metrics import top_k_accuracy_score
-from support import TASKS, WIDTHS, cli, fit, pack_of, results
+from support import TASKS, WIDTHS, cli, fit, images_of, pack_of, results, write_images
 
 import packlight
-from packlight.data.images import square_pixels
 from packlight.data.tasks import TaskSpec, select_tasks
 
 
 @torch.no_grad()
 def scored_by_sklearn(run, spec, k):
     pack, samples = pack_of(run), select_tasks([TaskSpec(**spec)], None, None, 0)[0].splits["val"]
-    pixels = [torch.tensor(square_pixels(item, pack.preprocess(spec["name"]))) for item in samples.items]
-    scores = pack.network(spec["name"])(torch.stack(pixels).permute(0, 3, 1, 2) / 255)
+    scores = pack.network(spec["name"])(images_of(samples, pack, spec["name"]))
     return top_k_accuracy_score(samples.labels, scores, k=k), len(samples)
 
 
@@ -72,9 +70,16 @@ def test_statistics_are_recalibrated_if_no_retraining_follows():
 
 
 def test_a_task_with_few_images_is_not_sealed_with_stale_statistics():
-    few = {"data.tasks": TASKS[:1], "data.batch_size": 64, "model.epochs": 8, "model.retrain_epochs": 4}
-    stale = results(fit("stale", {**few, "model.recalibrate": False}))["mean_top1"]
-    assert results(fit("fresh", few))["mean_top1"] > stale + 0.2
+    write_images("images", "xyz")
+    few = {"data.tasks": [{"name": "t", "root": "images"}], "model.epochs": 4}
+    pack = pack_of(fit("run", few))
+    samples = select_tasks([TaskSpec("t", root="images")], None, None, 0)[0].splits["train"]
+    network = pack.network("t")
+    variance, mean = torch.var_mean(
+        network.backbone.block1.conv(network.standardise(images_of(samples, pack, "t"))), (0, 2, 3)
+    )
+    norm = network.backbone.block1.norm
+    torch.testing.assert_close((norm.running_mean, norm.running_var), (mean, variance))
 
 
 def test_one_ratio_prunes_every_task_and_zero_prunes_none():

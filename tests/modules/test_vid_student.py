@@ -37,10 +37,10 @@ def terms(run):
 
 def test_the_digits_configs_distil_and_beat_the_student_alone(caplog):
     caplog.set_level("INFO", "packlight")
-    assert cli("fit", "--config", CONFIGS / "digits-teacher.yaml", "--model.epochs", 4) == 0
+    assert cli("fit", "--config", CONFIGS / "digits-teacher.yaml") == 0
     for name, flags in {"taught": [], "alone": ["--model", "packlight.Classifier"]}.items():
-        shorter = ["--model.epochs", 30, "--trainer.default_root_dir", name]
-        assert cli("fit", "--config", CONFIGS / "digits-student.yaml", *flags, *shorter) == 0
+        where = ["--trainer.default_root_dir", name]
+        assert cli("fit", "--config", CONFIGS / "digits-student.yaml", *flags, *where) == 0
     assert results("taught")["mean_top1"] > results("alone")["mean_top1"]
     assert "block4 (256 x 2 x 2)" in caplog.text
     assert pack_of("taught").state("digits").keys() == pack_of("alone").state("digits").keys()

@@ -18,7 +18,7 @@ from packlight.report.text import table
 log = logging.getLogger(__name__)
 
 # Chosen on held-out training images: see docs/distillation.md.
-SAME_CLASS_DEFAULT = {"vid": 30.0, "kd": 1.0}
+SAME_CLASS_DEFAULT = {"vid": 10.0, "kd": 4.0}
 TRANSFER_DEFAULT = {"vid": 30.0}
 
 
@@ -45,7 +45,7 @@ class VIDStudent(Classifier):
             teacher: The path of a pack, or the timm name of a pretrained network.
             teacher_task: Which task of the pack teaches, if it has several.
             teacher_size: The image side at which a pretrained teacher runs. Null is that of its weights.
-            losses: The weight of each loss, like {vid: 30, kd: 1}: vid, fitnet and attention on each pair,
+            losses: The weight of each loss, like {vid: 10, kd: 4}: vid, fitnet and attention on each pair,
                 vid_lp, kd and dkd on the logits, and task (1 unless listed) on the labels. Null is VID,
                 with a logit loss if the teacher knows the classes.
             pairs: The layers to pair, each like {teacher: layer3, student: block3, weight: 10}. Null finds
