@@ -41,5 +41,5 @@ def percentiles_figure(runs: Runs) -> Figure:
             axes.plot(rows[column], label=column.replace("_", " of ", 1))
         axes.set(xlabel="step", title=label)
     panels[0].set_ylabel("activation")
-    panels[0].legend()
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return figure
