@@ -14,5 +14,4 @@ data:
   tasks:
     - {name: cifar10, source: cifar10, per_class: 100}
 trainer:
-  precision: bf16-mixed
   check_val_every_n_epoch: 50

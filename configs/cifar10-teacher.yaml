@@ -12,5 +12,4 @@ data:
   tasks:
     - {name: cifar10, source: cifar10}
 trainer:
-  precision: bf16-mixed
   default_root_dir: runs/cifar10-teacher

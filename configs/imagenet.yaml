@@ -1,4 +1,4 @@
-# The plain classifier recipe on ImageNet. --data.root holds train/ and val/, each with a folder a class.
+# The plain classifier recipe on ImageNet. docs/data.md has the layouts that --data.root may hold.
 # The batch of 256 is for one device: divide it by --trainer.devices.
 # Any backbone works. --model.backbone_args '{output_stride: 16}' gives ResNet-50 a 14x14 last map.
 seed_everything: 0
@@ -21,4 +21,4 @@ data:
   augment: [resized_crop, flip]
   batch_size: 256
   tasks:
-    - {name: imagenet}
+    - {name: imagenet, source: imagenet}

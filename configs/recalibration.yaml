@@ -10,5 +10,3 @@ data:
   holdout: 0.2
   tasks:
     - {name: cifar10, source: cifar10, split: 2, per_class: 200}
-trainer:
-  precision: bf16-mixed

@@ -37,6 +37,7 @@ SMALL = {
     "data.image_size": 8,
     "data.batch_size": 16,
     "trainer.accelerator": "cpu",
+    "trainer.precision": "32-true",
     "trainer.enable_progress_bar": False,
 }
 TWO_RANKS = {"trainer.devices": 2, "trainer.strategy": "ddp"}

@@ -5,8 +5,11 @@ import os
 import struct
 from pathlib import Path
 
-from support import CONFIGS, command, fit_args, pack_bytes, results
+import pytest
+import yaml
+from support import CONFIGS, command, fit_args, pack_bytes, results, write_images
 from wandb.proto.wandb_internal_pb2 import Record
+from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
 BLOCK, HEADER = 32768, 7
 
@@ -30,9 +33,13 @@ def values(items):
     return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
 
 
-def test_a_resumed_sequence_is_one_run_with_config_curves_table_and_pack():
+@pytest.fixture(autouse=True)
+def offline(isolated):
     os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     os.environ |= {f"WANDB_{kind}_DIR": str(Path(kind).absolute()) for kind in ("DATA", "CACHE", "CONFIG")}
+
+
+def test_a_resumed_sequence_is_one_run_with_config_curves_table_and_pack():
     first = command(*fit_args("run", {"config": CONFIGS / "wandb.yaml", "trainer.max_epochs": 4}))
     assert first.returncode == 0, first.stderr
     second = command("fit", "--ckpt_path", "run/last.ckpt")
@@ -59,3 +66,17 @@ def test_a_resumed_sequence_is_one_run_with_config_curves_table_and_pack():
 
     pack = [record.artifact for record in logged if record.artifact.type == "model"][-1]
     assert Path(pack.manifest.contents[0].local_path).read_bytes() == pack_bytes("run")
+
+
+def test_the_sweep_files_command_reports_its_metric():
+    sweep = yaml.safe_load((CONFIGS / "sweeps/ratio.yaml").read_text())
+    point = {name: {"value": p.get("value") or p["values"][-1]} for name, p in sweep["parameters"].items()}
+    macros = {"${program}": [], "${args}": create_sweep_command_args({"args": point})["args"]}
+    write_images("data/train", [f"c{n:02}" for n in range(30)], 2)
+    short = ["--model.epochs=1", "--model.retrain_epochs=0", "--trainer.default_root_dir=run"]
+    done = command(*[arg for part in sweep["command"] for arg in macros.get(part, [part])], *short)
+    assert done.returncode == 0, done.stderr
+    assert (results("run")["seed"], results("run")["tasks"]["apple-bottle"]["prune_ratio"]) == (2, 0.9)
+    logged = records(next(Path("run/wandb").glob("offline-run-*/*.wandb")))
+    summary = {k: v for record in logged for k, v in values(record.summary.update).items()}
+    assert summary[sweep["metric"]["name"]] == results("run")["mean_top1"]

@@ -8,7 +8,7 @@ from PIL import Image
 from support import fit, pack_bytes, write_images
 
 from packlight.data.augment import random_crop, random_flip, random_resized_crop
-from packlight.data.batches import PADDING, Shard, plan_evaluation, plan_training
+from packlight.data.batches import PADDING, Batches, Shard, plan_evaluation, plan_training
 from packlight.data.samples import Samples
 from packlight.data.store import open_store
 from packlight.data.tasks import TaskSpec, select_tasks
@@ -26,12 +26,12 @@ def numbered(count):
 def test_ranks_get_equally_many_batches_and_score_each_image_once(count, ranks):
     shards = [plan_evaluation("t", numbered(count), 4, Shard(rank, ranks)) for rank in range(ranks)]
     assert len({len(plans) for plans in shards}) == 1
-    labels = torch.cat([plan.load().labels for plans in shards for plan in plans])
+    labels = torch.cat([batch.labels for plans in shards for batch in Batches(plans, 0)])
     assert sorted(labels[labels != PADDING].tolist()) == list(range(count))
 
 
 def test_an_epoch_holds_every_image_with_its_label_and_no_tiny_batch():
-    batches = [plan.load() for plan in plan_training("t", numbered(17), ["crop"], 8, Shard(), (0,))]
+    batches = list(Batches(plan_training({"t": (numbered(17), ["crop"])}, 8, Shard(), (0,)), 0))
     assert [len(batch.labels) for batch in batches] == [6, 6, 5]
     assert all(torch.equal(batch.pixels[:, 0, 0, 0].long(), batch.labels) for batch in batches)
     assert sorted(torch.cat([batch.labels for batch in batches]).tolist()) == list(range(17))
@@ -68,8 +68,11 @@ def test_streaming_gives_the_pack_that_memory_gives(augment):
         "data.batch_size": 4,
         "data.augment": augment,
     }
-    streamed = fit("streamed", {**settings, "data.memory_gb": 0, "data.workers": 1})
-    assert pack_bytes(streamed) == pack_bytes(fit("resident", {**settings, "data.workers": 0}))
+    resident = pack_bytes(fit("resident", {**settings, "data.workers": 0}))
+    for disk_gb in (0, 1):
+        streamed = {"data.memory_gb": 0, "data.disk_gb": disk_gb, "data.workers": 1}
+        assert pack_bytes(fit(f"streamed{disk_gb}", {**settings, **streamed})) == resident
+        assert any(Path(".cache").rglob("*.pixels")) == bool(disk_gb)
 
 
 def test_the_holdout_is_stratified_disjoint_and_blind_to_other_classes():

@@ -16,6 +16,7 @@ from packlight.data import store
 from packlight.data.images import UnreadableImageError, open_image
 from packlight.data.tasks import TaskSpec, select_tasks
 from packlight.errors import PacklightError
+from packlight.networks.classifier import Preprocess
 
 COLOURS = np.random.default_rng(0).integers(0, 256, (2, 3, 3), np.uint8).repeat(16, 0).repeat(16, 1)
 RGB, GREY = Image.fromarray(COLOURS), Image.fromarray(COLOURS[..., 0])
@@ -139,16 +140,17 @@ def test_a_faulty_folder_is_answered_with_its_cause(spoil, cause):
         selected("images")
 
 
-@pytest.mark.parametrize("memory_gb", [0, 1])
-def test_unreadable_files_are_named_before_training_or_skipped(memory_gb, capsys):
+@pytest.mark.parametrize(("memory_gb", "disk_gb"), [(0, 0), (0, 1), (1, 0)])
+def test_unreadable_files_are_named_before_training_or_skipped(memory_gb, disk_gb, capsys):
+    room = {"data.memory_gb": memory_gb, "data.disk_gb": disk_gb}
     root = clean_folder("images")
     (root / "train/café/3 cut.png").write_bytes((root / "train/café/3.png").read_bytes()[:150])
     (root / "val/café/photo.HEIC").write_bytes(b"not decodable")
-    settings = {"data.tasks": [{"name": "t", "root": "images"}], "data.memory_gb": memory_gb}
+    settings = {"data.tasks": [{"name": "t", "root": "images"}], **room}
     error = refusal(capsys, *fit_args("run", settings))
     assert all(part in error for part in ("3 cut.png", "truncated", "photo.HEIC", "skip_unreadable"))
     assert not Path("run").exists()
-    skipping = {"data.skip_unreadable": True, "data.memory_gb": memory_gb, "data.workers": 0}
+    skipping = {"data.skip_unreadable": True, **room, "data.workers": 0}
     assert trained(root, **skipping) == trained(clean_folder("clean"))
     assert results("run-images")["tasks"]["t"]["samples"] == 4
 
@@ -156,15 +158,15 @@ def test_unreadable_files_are_named_before_training_or_skipped(memory_gb, capsys
 def test_the_cache_of_checked_files_notices_a_change(monkeypatch):
     (task,) = select_tasks([TaskSpec("t", root=str(clean_folder("images")))], None, None, 0)
     samples, opened = task.splits["train"], []
-    monkeypatch.setattr(store, "open_image", lambda path: opened.append(path) or open_image(path))
+    monkeypatch.setattr(store, "open_image", lambda path, _: opened.append(path) or open_image(path))
     for _ in range(2):
-        store.open_store(samples, None, False)
+        store.open_store(samples, Preprocess(8, 8), False)
     assert len(opened) == 12
     victim = Path(samples.items[3])
     before = victim.stat()
     victim.write_bytes(bytes(before.st_size))
     os.utime(victim, ns=(before.st_atime_ns, before.st_mtime_ns))
-    (fault,) = store.open_store(samples, None, False)[1]
+    (fault,) = store.open_store(samples, Preprocess(8, 8), False)[1]
     assert str(victim) in fault
 
 

@@ -20,7 +20,7 @@ from support import (
 from packlight.callbacks import packing
 from packlight.modules.packnet_task import PackNetTask
 from packlight.pack import file, ledger
-from packlight.packnet.masks import WeightMask
+from packlight.packnet.masks import WeightMasks
 
 DECAY = {"model.optimizer_args": {"weight_decay": 0.05}}
 CASES = {
@@ -92,7 +92,7 @@ def test_later_tasks_have_no_effect_on_the_first(norm):
 
 
 PROTECTIONS = {
-    "restoring weights": (WeightMask, "restore", lambda self: None),
+    "restoring weights": (WeightMasks, "restore", lambda self: None),
     "freezing statistics": (packing, "freeze_statistics", lambda backbone: None),
     "freezing gains": (PackNetTask, "trainable", lambda self, phase: list(self.parameters())),
 }
@@ -124,7 +124,7 @@ def test_the_optimizer_never_sees_a_gradient_of_a_held_weight(monkeypatch):
     fit("masked")
     assert seen
     assert not any(seen)
-    monkeypatch.setattr(WeightMask, "mask_gradient", lambda self: None)
+    monkeypatch.setattr(WeightMasks, "mask_gradients", lambda self: None)
     fit("unmasked")
     assert any(seen)
 

@@ -1,3 +1,4 @@
+import copy
 import csv
 import shutil
 from pathlib import Path
@@ -23,6 +24,7 @@ from support import (
 
 from packlight.modules.teacher import load_teacher
 from packlight.modules.vid_student import VIDStudent
+from packlight.networks.taps import tapped
 
 
 @pytest.fixture
@@ -90,11 +92,13 @@ def test_weight_decay_spares_the_variances(student):
 
 def test_the_teacher_stays_as_it_was_and_out_of_the_checkpoint(student, digits_run, monkeypatch):
     seen = []
-    monkeypatch.setattr(VIDStudent, "on_train_end", lambda self: seen.append(self.teacher.network))
+    for hook in ("on_train_epoch_start", "on_fit_end"):
+        monkeypatch.setattr(VIDStudent, hook, lambda self: seen.append(copy.deepcopy(self.teacher.network)))
     fit("run", student)
-    assert not any(layer.training for layer in seen[0].modules())
+    assert not any(layer.training for layer in seen[-1].modules())
+    torch.testing.assert_close(seen[0].state_dict(), seen[-1].state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(
-        seen[0].state_dict(), pack_of(digits_run).network("a").state_dict(), rtol=0, atol=0
+        seen[-1](probe()), pack_of(digits_run).network("a")(probe()), atol=1e-4, rtol=0
     )
     saved = torch.load("run/last.ckpt", weights_only=True)["state_dict"]
     assert {key.partition(".")[0] for key in saved} == {"backbone", "heads", "distiller"}
@@ -124,8 +128,23 @@ def test_a_subset_of_the_classes_gets_the_teachers_matching_logits(digits_run):
     teacher = load_teacher(str(digits_run / "pack.safetensors"), "a", None, False)
     assert teacher.match_classes(["2", "0"])
     torch.testing.assert_close(
-        teacher(probe(), []).class_logits, pack_of(digits_run).network("a")(probe())[:, [2, 0]]
+        teacher(probe()).class_logits, pack_of(digits_run).network("a")(probe())[:, [2, 0]]
     )
+
+
+def test_a_teacher_is_folded_around_its_taps_and_stops_at_the_last(digits_run):
+    teacher = load_teacher(str(digits_run / "pack.safetensors"), "a", None, False)
+    taps = ["block1.conv", "block2.norm"]
+    with tapped(teacher.backbone, taps) as expected:
+        teacher.network(probe())
+    teacher.narrow_to(taps, needs_logits=False)
+    assert [name for name, layer in teacher.backbone.named_modules() if hasattr(layer, "running_var")] == [
+        "block1.norm"
+    ]
+    teacher.backbone.block3.register_forward_pre_hook(lambda *_: pytest.fail("it ran past its last tap"))
+    found = teacher(probe()).taps
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    assert not any(tensor.requires_grad for tensor in found.values())
 
 
 def test_a_pretrained_teacher_gets_its_own_size_and_statistics(student, monkeypatch):

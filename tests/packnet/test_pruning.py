@@ -1,13 +1,14 @@
 import pytest
 import torch
 
-from packlight.packnet.masks import WeightMask
+from packlight.packnet.masks import WeightMasks
 from packlight.packnet.pruning import smallest, task_ratios
 from packlight.packnet.schedule import Phase, Schedule
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_pruning_takes_an_exact_count_in_stable_order(seed):
+def test_pruning_takes_an_exact_count_in_stable_order(seed, monkeypatch):
+    monkeypatch.setattr("packlight.packnet.pruning._BLOCK", [1, 24, 36, 100][seed // 5])
     torch.manual_seed(seed)
     weight = torch.randint(-3, 4, (4, 3, 2, 2)).to([torch.float32, torch.bfloat16][seed % 2])  # Many ties.
     candidates = torch.rand(weight.shape) < 0.7
@@ -28,10 +29,10 @@ def test_masks_hold_against_nan_in_channels_last(dtype):
     torch.manual_seed(0)
     weight = torch.nn.Parameter(torch.randn(4, 3, 2, 2, dtype=dtype).to(memory_format=torch.channels_last))
     before, trainable = weight.detach().clone(), torch.rand(weight.shape) < 0.5
-    mask = WeightMask(weight, trainable)
+    mask = WeightMasks([(weight, trainable)])
     weight.grad = torch.full_like(weight, torch.nan)
     weight.data.fill_(torch.inf)
-    mask.mask_gradient()
+    mask.mask_gradients()
     mask.restore()
     assert torch.equal(weight.grad.nan_to_num(1), trainable.to(dtype))
     assert torch.equal(weight, torch.where(trainable, torch.inf, before))

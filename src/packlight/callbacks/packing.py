@@ -1,29 +1,31 @@
-"""PackNet's three duties: prune and seal at boundaries, mask at every step, freeze normalisation."""
+"""What keeps finished tasks as they are: seals at boundaries, masks at every step, frozen normalisation."""
 
 from __future__ import annotations
 
+import logging
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, Trainer
 
 from packlight.callbacks.sequence import BoundaryCallback
 from packlight.norm import freeze_statistics
-from packlight.packnet.masks import WeightMask
+from packlight.packnet.masks import WeightMasks
 from packlight.packnet.schedule import Phase
 
 if TYPE_CHECKING:
     from packlight.modules.packnet_task import PackNetTask
 
+log = logging.getLogger(__name__)
 
-class Pruning(BoundaryCallback):
-    """Hands a task the free weights, prunes them, and seals the rest. Seals are checked at each boundary."""
+
+class Ownership(BoundaryCallback):
+    """Hands a task the free weights, and seals those that it keeps. Seals are checked at each boundary."""
 
     def on_task_start(self, module: PackNetTask, task: str) -> None:
-        module.ledger.open_task(inherit_state=module.norm == "per_task")
-
-    def on_phase_start(self, module: PackNetTask, phase: Phase) -> None:
-        if phase.prune:
-            module.ledger.prune(phase.prune)
+        ledger = module.ledger
+        ledger.open_task(inherit_state=module.norm == "per_task")
+        if len(ledger.closed_layers()) == len(ledger.owners):
+            log.warning("No weight is free for task %r. A larger accuracy_budget would leave some.", task)
 
     def on_phase_end(self, module: PackNetTask, phase: Phase) -> None:
         module.ledger.verify(state_is_shared=module.norm_is_frozen(phase.task))
@@ -32,25 +34,29 @@ class Pruning(BoundaryCallback):
         module.ledger.seal_task(module.packed_task(task))
 
 
-class GradientMasks(Callback):
+class GradientMasks(BoundaryCallback):
     """Lets a step change only the current task's weights."""
 
     def __init__(self) -> None:
-        self._masks: list[WeightMask] = []
+        self._forget()
 
-    def on_train_epoch_start(self, trainer: Trainer, module: PackNetTask) -> None:  # type: ignore[override]
-        self._masks = module.ledger.masks()
+    def _forget(self) -> None:
+        self._masks, self._prunings = WeightMasks(), -1
 
-    def on_after_backward(self, *_: Any) -> None:
-        for mask in self._masks:
-            mask.mask_gradient()
+    def on_after_backward(self, trainer: Trainer, module: PackNetTask) -> None:  # type: ignore[override]
+        if self._prunings != module.ledger.prunings:  # Before the step, so the held values are still right.
+            self._forget()
+            self._masks, self._prunings = module.ledger.masks(), module.ledger.prunings
+        self._masks.mask_gradients()
 
     def on_train_batch_end(self, *_: Any) -> None:
-        for mask in self._masks:
-            mask.restore()
+        self._masks.restore()
 
-    def on_train_epoch_end(self, *_: Any) -> None:
-        self._masks = []
+    def on_phase_end(self, module: PackNetTask, phase: Phase) -> None:
+        self._forget()
+
+    def on_train_start(self, *_: Any) -> None:
+        self._forget()
 
 
 class NormFreezing(Callback):

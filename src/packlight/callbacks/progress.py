@@ -33,8 +33,9 @@ class PhaseBar(ProgressBar):
         if self._bar is None:
             phase, epoch = module.schedule.locate(module.position.epochs)
             names, steps = list(module.data.tasks), int(trainer.num_training_batches)
+            number = names.index(phase.tasks[-1]) + 1
             self._bar = tqdm(
-                desc=f"[{names.index(phase.task) + 1}/{len(names)}] {printable(phase.task)} {phase.name}",
+                desc=f"[{number}/{len(names)}] {printable(phase.task)} {phase.name}",
                 total=phase.epochs * steps,
                 initial=epoch * steps,
                 unit="step",

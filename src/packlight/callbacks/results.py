@@ -12,7 +12,6 @@ from packlight.callbacks.curves import log_by_task
 from packlight.callbacks.sequence import BoundaryCallback
 from packlight.pack.file import save_pack
 from packlight.packnet.ownership import count_by_owner
-from packlight.packnet.schedule import Phase
 from packlight.report import run_files
 from packlight.report.record import accuracy_results
 
@@ -29,28 +28,21 @@ class Results(BoundaryCallback):
     def on_train_start(self, *_: Any) -> None:
         self._clock = time.perf_counter()
 
-    def on_phase_start(self, module: TaskModule, phase: Phase) -> None:
-        if phase.name == "retrain":
-            self._note(module, phase.task, "after_pruning")
-
-    def on_phase_end(self, module: TaskModule, phase: Phase) -> None:
-        if phase.name == "train" and phase.task not in module.finished_tasks():
-            self._note(module, phase.task, "before_pruning")
-
     def on_task_end(self, module: TaskModule, task: str) -> None:
-        record, finished = module.record, module.finished_tasks()
+        record, finished, ended = module.record, module.finished_tasks(), list(module.phase.tasks)
         # A task whose seal holds has the accuracy that it had. Measuring it again only at the very end keeps
         # a long sequence linear, and still makes backward transfer a measurement.
         is_last = len(finished) == len(module.data.tasks)
-        measured = [task] if module.seals_tasks and not is_last else finished
+        measured = ended if module.seals_tasks and not is_last else finished
         for name, scores in module.evaluate(measured, "val").items():
             record.note(name, **scores)
             log_by_task(module, {"top1": scores["top1"]}, name)
-        record.note(task, **module.inherited_settings())
-        if "after_pruning" in record.tasks[task]:
-            record.note(task, after_retraining=record.tasks[task]["top1"])
+        for name in ended:
+            record.note(name, **module.inherited_settings())
+            if "after_pruning" in record.tasks[name]:
+                record.note(name, after_retraining=record.tasks[name]["top1"])
         record.matrix[task] = {name: record.tasks[name]["top1"] for name in finished}
-        self._write_pack(module)
+        self._write_pack(module, ended[-1])
 
     def on_train_epoch_end(self, trainer: Trainer, module: TaskModule) -> None:  # type: ignore[override]
         if not module.position.mid_epoch:
@@ -60,8 +52,11 @@ class Results(BoundaryCallback):
             self._write_results(module)
 
     def on_fit_end(self, trainer: Trainer, module: TaskModule) -> None:  # type: ignore[override]
-        if module.finished_tasks() and not Path(trainer.default_root_dir, run_files.PACK).exists():
-            self._write_pack(module)  # A checkpoint was resumed in another folder.
+        # Packs are missing where a checkpoint was resumed in another folder.
+        missing = [task for path, task in pack_paths(module).items() if not path.exists()]
+        for task in missing:
+            self._write_pack(module, task)
+        if missing:
             self._write_results(module)
 
     def on_validation_end(self, trainer: Trainer, module: TaskModule) -> None:  # type: ignore[override]
@@ -78,13 +73,8 @@ class Results(BoundaryCallback):
             path = Path(module.trainer.default_root_dir, run_files.EVALUATION_RESULTS[split])
             run_files.write_results(path, {**accuracy_results(tasks), "epochs_done": module.position.epochs})
 
-    def _note(self, module: TaskModule, task: str, moment: str) -> None:
-        top1 = module.evaluate([task], "val")[task]["top1"]
-        module.record.note(task, **{moment: top1})
-        log_by_task(module, {moment: top1})
-
-    def _write_pack(self, module: TaskModule) -> None:
-        contents = module.contents()
+    def _write_pack(self, module: TaskModule, finished: str) -> None:
+        contents = module.contents(finished)
         layers = {key: count_by_owner(owners, len(contents.tasks)) for key, owners in contents.owners.items()}
         for number, task in enumerate(contents.tasks, start=1):
             if task.name in module.data.tasks:
@@ -93,9 +83,10 @@ class Results(BoundaryCallback):
                 module.record.note(task.name, **task.results, recorded=True)
             owned = {key: counts[number] for key, counts in layers.items()}
             module.record.ownership[task.name] = owned
-        module.record.layer_sizes = {key: sum(counts) for key, counts in layers.items()}
+        packs = len(pack_paths(module))
+        module.record.layer_sizes = {key: packs * sum(counts) for key, counts in layers.items()}
         if module.writes_files:
-            save_pack(contents, Path(module.trainer.default_root_dir, run_files.PACK))
+            save_pack(contents, Path(module.trainer.default_root_dir, module.pack_file(finished)))
 
     def _write_results(self, module: TaskModule) -> None:
         if module.writes_files:
@@ -104,12 +95,29 @@ class Results(BoundaryCallback):
             run_files.write_results(folder / run_files.RESULTS, fit_results(module))
 
 
+def note_accuracy(module: TaskModule, task: str, moment: str) -> None:
+    """Measure a task's top-1 now, and record it under the name of this moment."""
+    top1 = module.evaluate([task], "val")[task]["top1"]
+    module.record.note(task, **{moment: top1})
+    log_by_task(module, {moment: top1})
+
+
+def pack_paths(module: TaskModule) -> dict[Path, str]:
+    """The packs of the finished tasks, each with the last task in it."""
+    return {Path(module.trainer.default_root_dir, module.pack_file(t)): t for t in module.finished_tasks()}
+
+
 def fit_results(module: TaskModule) -> dict[str, Any]:
     """The content of results.json."""
-    record, pack = module.record, Path(module.trainer.default_root_dir, run_files.PACK)
+    record, packs = module.record, [path for path in pack_paths(module) if path.exists()]
     seconds = record.seconds_by_task()
     tasks = {
-        name: {**record.tasks[name], "weights_owned": sum(owned.values()), "seconds": seconds.get(name)}
+        name: {
+            **record.tasks[name],
+            "weights_owned": sum(owned.values()),
+            "seconds": seconds.get(name),
+            "pack": module.pack_file(name),
+        }
         for name, owned in record.ownership.items()
     }
     total = sum(record.layer_sizes.values())
@@ -120,6 +128,7 @@ def fit_results(module: TaskModule) -> dict[str, Any]:
         "seed": module.seed,
         "finished": module.position.epochs == module.schedule.epochs,
         "epochs": {"done": module.position.epochs, "planned": module.schedule.epochs},
+        "classes": {name: task.classes for name, task in module.data.tasks.items()},
         "accuracy_matrix": record.matrix,
         "backward_transfer": record.backward_transfer(),
         "weights": {"total": total, "free": total - sum(task["weights_owned"] for task in tasks.values())},
@@ -127,7 +136,7 @@ def fit_results(module: TaskModule) -> dict[str, Any]:
             key: {"total": size, "owned": [owned[key] for owned in record.ownership.values()]}
             for key, size in record.layer_sizes.items()
         },
-        "stored_bytes": pack.stat().st_size if pack.exists() else None,
+        "stored_bytes": sum(path.stat().st_size for path in packs) or None,
         "seconds": round(sum(seconds.values()), 3),
         **module.findings(),
     }

@@ -22,6 +22,11 @@ class Recalibration(BoundaryCallback):
         too_short = phase.epochs * module.trainer.num_training_batches < SETTLING_STEPS
         wanted = too_short if module.recalibrate is None else module.recalibrate
         if wanted and (phase.epochs or phase.prune) and not module.norm_is_frozen(phase.task):
-            images = module.sample_images(phase.task, "train")
-            recalibrate(module.backbone, [module.standardise(batch) for batch in images])
-            share_statistics(module)
+            recalibrate_on(module, phase)
+
+
+def recalibrate_on(module: TaskModule, phase: Phase) -> None:
+    """Recompute the backbone's statistics from a sample of the phase's training images."""
+    images = module.sample_images(phase.tasks, "train")
+    recalibrate(module.backbone, [module.standardise(batch) for batch in images])
+    share_statistics(module)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
-from packlight.callbacks.results import fit_results
-from packlight.report import run_files
+from packlight.callbacks.results import fit_results, pack_paths
 
 if TYPE_CHECKING:
     from packlight.modules.base import TaskModule
@@ -23,16 +21,17 @@ class WandbRun(Callback):
             logger.log_hyperparams(module.config or {})
 
     def on_train_end(self, trainer: Trainer, module: TaskModule) -> None:  # type: ignore[override]
-        pack = Path(trainer.default_root_dir, run_files.PACK)
-        for logger in _loggers(trainer) if pack.exists() else ():
+        packs = [path for path in pack_paths(module) if path.exists()]
+        for logger in _loggers(trainer) if packs else ():
             results = fit_results(module)
-            names = list(results["accuracy_matrix"])
+            names = module.finished_tasks()
             rows = [[after, *map(row.get, names)] for after, row in results["accuracy_matrix"].items()]
             logger.log_table("accuracy", ["after", *names], rows, step=trainer.global_step)
             logger.experiment.summary.update(
                 {key: results[key] for key in ("mean_top1", "backward_transfer")}
             )
-            logger.experiment.log_artifact(pack, name=f"pack-{logger.experiment.id}", type="model")
+            stored = packs[0] if len(packs) == 1 else packs[0].parent
+            logger.experiment.log_artifact(stored, name=f"pack-{logger.experiment.id}", type="model")
 
 
 def _loggers(trainer: Trainer) -> list[WandbLogger]:

@@ -12,7 +12,17 @@ from packlight.errors import PacklightError, require
 from packlight.files import user_path
 
 # YAML would turn a task named 007, 1.10 or no into a number or a boolean.
-_TEXT_KEYS = {"name", "task", "teacher_task", "classes", "root", "default_root_dir", "pack", "teacher"}
+_TEXT_KEYS = {
+    "name",
+    "task",
+    "teacher_task",
+    "classes",
+    "order",
+    "root",
+    "default_root_dir",
+    "pack",
+    "teacher",
+}
 _TEXT_FLAGS = re.compile(r"--model\.(init_args\.)?(?P<key>teacher|teacher_task|pack)")
 _STRUCTURED_FLAGS = re.compile(r"--(data|model|data\.tasks|model\.(init_args\.)?overrides)\+?")
 
@@ -82,6 +92,8 @@ def inline_configs(args: list[str]) -> list[str]:
             result[index] = json.dumps(read_config(value), default=str)
         elif _STRUCTURED_FLAGS.fullmatch(flag) and value.lstrip().startswith(("[", "{")):
             result[index] = json.dumps(parse_yaml(value, flag), default=str)
+        elif flag == "--data.order":
+            result[index] = json.dumps(parse_yaml(f"order: {value}", flag)["order"])
         elif text_flag := _TEXT_FLAGS.fullmatch(flag):
             setting = {text_flag["key"]: None if value == "null" else value}
             result[index - 1 : index + 1] = "--model", json.dumps({"init_args": setting})

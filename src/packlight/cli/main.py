@@ -17,6 +17,7 @@ TRAINING_COMMANDS = {
     "validate": "score a checkpoint on the validation images",
     "test": "score a checkpoint on the test images",
 }
+_HOMES = {"configs": "shipped", "report": "reports", "study": "studies"}
 
 
 def main(argv: Sequence[str]) -> int:
@@ -28,8 +29,12 @@ def main(argv: Sequence[str]) -> int:
             from packlight.cli.training import train
 
             return train(argv[0], list(argv[1:]))
-        options = _parser().parse_args(argv)
-        module = import_module(f"packlight.cli.{'shipped' if options.command == 'configs' else 'packs'}")
+        parser = _parser()
+        options, unknown = parser.parse_known_args(argv)
+        options.fit_args = unknown
+        if options.fit_args and options.command != "study":
+            parser.error(f"unrecognized arguments: {' '.join(options.fit_args)}")
+        module = import_module(f"packlight.cli.{_HOMES.get(options.command, 'packs')}")
         status = getattr(module, options.command)(options)
         sys.stdout.flush()  # Here, where a full disk or a closed pipe can still be reported.
         return status
@@ -94,6 +99,28 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--device", default="cpu", help="a torch device, such as cuda (default: cpu)")
     export = on_a_pack("export", "write one task as a dense network that needs no packlight", True)
     export.add_argument("--out", required=True, metavar="FILE", help="a .safetensors or .onnx file")
+    summary = "write one HTML page for one run or many"
+    report = commands.add_parser("report", help=summary, description=summary)
+    report.add_argument("runs", metavar="RUN", nargs="+", help="run folders, or folders that hold runs")
+    report.add_argument(
+        "--out", default="report.html", metavar="FILE", help="the page (default: report.html)"
+    )
+    summary = "compare task orders, pruning ratios or methods over seeds, and report on them"
+    study = commands.add_parser(
+        "study",
+        help=summary,
+        description=summary,
+        epilog="Other arguments, such as --config, go to each fit. The same command continues a study.",
+        allow_abbrev=False,
+    )
+    study.add_argument("kind", choices=["order", "ratio", "methods"])
+    study.add_argument("--out", metavar="FOLDER", help="where the runs go (default: runs/KIND)")
+    study.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="(default: 0 1 2)")
+    study.add_argument("--ratios", type=float, nargs="+", help="for ratio (default: 0.5 0.75 0.9)")
+    study.add_argument(
+        "--methods", nargs="+", metavar="NAME", help="for methods: only these, such as lwf joint"
+    )
+    study.add_argument("--keep-first", action="store_true", help="for order: the first task stays first")
     configs = commands.add_parser("configs", help="list the shipped configs, or print one")
     configs.add_argument("name", nargs="?", metavar="NAME")
     return parser

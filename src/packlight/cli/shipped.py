@@ -24,7 +24,7 @@ def configs(options: Namespace) -> int:
     shipped = shipped_configs()
     if options.name is None:
         for name, file in shipped.items():
-            print(f"{name:22}{file.read_text('utf-8').splitlines()[0].removeprefix('# ')}")
+            print(f"{name:26}{file.read_text('utf-8').splitlines()[0].removeprefix('# ')}")
         return 0
     name = shipped_name(options.name)
     require(name in shipped, f"no shipped config is called {name!r}. {nearest(name, shipped)}")

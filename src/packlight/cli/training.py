@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import pkgutil
 import re
 import secrets
 import shlex
@@ -23,6 +24,7 @@ from packlight.callbacks.checkpoints import read_checkpoint
 from packlight.callbacks.progress import PhaseBar
 from packlight.cli import run_folder
 from packlight.cli.configs import flag_value, inline_configs, split_flags
+from packlight.cli.hardware import default_precision, keep_freed_memory
 from packlight.data.datamodule import TaskData
 from packlight.data.tasks import DEFAULT_ROOT
 from packlight.errors import PacklightError, require
@@ -58,6 +60,7 @@ def train(command: str, args: list[str]) -> int:
         logging.getLogger(name).setLevel(logging.WARNING)
     for message in _NOT_ACTIONABLE:
         warnings.filterwarnings("ignore", message)
+    keep_freed_memory()
     try:
         TrainingCLI(command, split_flags(args))
     except ArgumentError as error:
@@ -122,6 +125,11 @@ class TrainingCLI(LightningCLI):
             self.saved = read_checkpoint(self.checkpoint)
         require(self.checkpoint or self.command == "fit", f"{self.command} needs --ckpt_path RUN/last.ckpt.")
         self.folder = self._choose_folder(settings.trainer.default_root_dir)
+        if settings.trainer.precision is None and not self.saved and not settings.trainer.plugins:
+            if pkgutil.resolve_name(settings.model.class_path).suits_mixed_precision:
+                settings.trainer.precision = default_precision(settings.trainer.accelerator)
+        elif settings.trainer.precision is None and self.saved and self.saved["config"]:
+            settings.trainer.precision = self.saved["config"]["trainer"]["precision"]
         settings.trainer.default_root_dir = None  # A run's folder can be moved, so no file names it.
         config = json.loads(self._parser(self.command).dump(settings, format="json", skip_unset=False))
         settings.trainer.default_root_dir = str(self.folder)

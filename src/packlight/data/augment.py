@@ -19,15 +19,16 @@ def random_crop(pixels: Tensor, size: int, generator: torch.Generator) -> Tensor
     count, side = pixels.shape[:2]
     padding = size // 8 if side == size else 0
     starts = torch.randint(-padding, side - size + padding + 1, (2, count, 1), generator=generator)
-    rows, columns = (side - 1) - ((side - 1) - (starts + torch.arange(size)).abs()).abs()
-    flat = (torch.arange(count)[:, None, None] * side + rows[:, :, None]) * side + columns[:, None, :]
+    window, images = (torch.arange(length, device=pixels.device) for length in (size, count))
+    rows, columns = (side - 1) - ((side - 1) - (starts.to(pixels.device) + window).abs()).abs()
+    flat = (images[:, None, None] * side + rows[:, :, None]) * side + columns[:, None, :]
     return pixels.reshape(-1, 3).index_select(0, flat.view(-1)).view(count, size, size, 3)
 
 
 def random_flip(pixels: Tensor, generator: torch.Generator) -> Tensor:
     """Mirror each image left to right with probability one half."""
-    chosen = torch.rand(len(pixels), generator=generator) < 0.5
-    return pixels.index_put((chosen,), pixels[chosen].flip(2))
+    chosen = (torch.rand(len(pixels), generator=generator) < 0.5).nonzero()[:, 0].to(pixels.device)
+    return pixels.index_copy(0, chosen, pixels.index_select(0, chosen).flip(2))
 
 
 def random_resized_crop(image: Image.Image, size: int, generator: torch.Generator) -> np.ndarray:

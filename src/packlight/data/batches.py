@@ -1,8 +1,9 @@
 """Batches for one rank. Their order and augmentation are a function of a key, never of what ran before."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,11 +20,15 @@ PADDING = -1  # The label of an image that only evens out the ranks' shards, and
 
 
 class Batch(NamedTuple):
-    """uint8 pixels, N x size x size x 3, of one task."""
+    """uint8 pixels, N x size x size x 3, of one task. A mixed batch has `sizes` images of each, in turn."""
 
     pixels: Tensor
     labels: Tensor
     task: str
+    sizes: tuple[int, ...] = ()
+
+    def to(self, device: torch.device) -> "Batch":
+        return self._replace(pixels=self.pixels.to(device), labels=self.labels.to(device))
 
 
 class Shard(NamedTuple):
@@ -34,8 +39,8 @@ class Shard(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Plan:
-    """The images of one batch, and the key of its augmentation."""
+class _Part:
+    """The images that one task gives to a batch, and the key of their augmentation."""
 
     task: str
     store: Store
@@ -44,10 +49,10 @@ class _Plan:
     augment: Sequence[str] = ()
     key: tuple[object, ...] = ()
 
-    def load(self) -> Batch:
+    def pixels(self) -> Tensor:
         size, random = self.store.preprocess.size, generator(*self.key)
         if "resized_crop" in self.augment:
-            images = map(open_image, self.store.samples.items[self.indices.numpy()])
+            images = (open_image(item, 2 * size) for item in self.store.samples.items[self.indices.numpy()])
             pixels = torch.from_numpy(
                 np.stack([random_resized_crop(image, size, random) for image in images])
             )
@@ -55,17 +60,26 @@ class _Plan:
             pixels = random_crop(self.store.pixels(self.indices), size, random)
         else:
             pixels = centre_crop(self.store.pixels(self.indices), size)
-        return Batch(
-            random_flip(pixels, random) if "flip" in self.augment else pixels, self.labels, self.task
-        )
+        return random_flip(pixels, random) if "flip" in self.augment else pixels
+
+
+Plan = list[_Part]
+
+
+def _load(plan: Plan) -> Batch:
+    if len(plan) == 1:
+        return Batch(plan[0].pixels(), plan[0].labels, plan[0].task)
+    pixels = torch.cat([part.pixels() for part in plan if len(part.labels)])
+    labels = [part.labels for part in plan]
+    return Batch(pixels, torch.cat(labels), "", tuple(map(len, labels)))
 
 
 class Batches:
     """A sized iterable of batches. Workers start only when it is read, and only if files stream."""
 
-    def __init__(self, plans: list[_Plan], workers: int) -> None:
+    def __init__(self, plans: list[Plan], workers: int) -> None:
         self._plans = plans
-        streams = any(plan.store.decoded is None and plan.store.samples.are_files for plan in plans)
+        streams = any(part.store.streams for plan in plans for part in plan)
         self._workers = min(workers, len(plans) - 1) if streams else 0
 
     def __len__(self) -> int:
@@ -73,7 +87,7 @@ class Batches:
 
     def __iter__(self) -> Iterator[Batch]:
         if not self._workers:
-            yield from (plan.load() for plan in self._plans)
+            yield from map(_load, self._plans)
             return
         # Its own generator, or starting the workers would draw from the stream that dropout uses.
         loader = DataLoader(
@@ -86,7 +100,7 @@ class Batches:
 
 
 class _Loading(Dataset[Any]):
-    def __init__(self, plans: list[_Plan]) -> None:
+    def __init__(self, plans: list[Plan]) -> None:
         self._plans = plans
 
     def __len__(self) -> int:
@@ -94,32 +108,38 @@ class _Loading(Dataset[Any]):
 
     def __getitem__(self, index: int) -> Batch | UnreadableImageError:
         try:
-            return self._plans[index].load()
+            return _load(self._plans[index])
         except UnreadableImageError as error:
             return error  # Raised in a worker, its message would arrive wrapped in a traceback.
 
 
 def plan_training(
-    task: str, store: Store, augment: Sequence[str], batch_size: int, shard: Shard, key: tuple[object, ...]
-) -> list[_Plan]:
-    """One shuffled epoch in batches of nearly equal size, so that BatchNorm never gets a tiny last one."""
-    order = torch.randperm(len(store), generator=generator(*key))
-    mine = order[_positions(len(store), shard) % len(store)]
-    count = math.ceil(len(mine) / batch_size)
-    labels = torch.from_numpy(store.samples.labels)
-    return [
-        _Plan(task, store, indices, labels[indices], augment, (*key, shard.rank, number))
-        for number, indices in enumerate(mine.tensor_split(count))
-    ]
+    tasks: Mapping[str, tuple[Store, Sequence[str]]], batch_size: int, shard: Shard, key: tuple[object, ...]
+) -> list[Plan]:
+    """One shuffled epoch of these tasks' stores, each with its augmentation.
+
+    Batches are of nearly equal size, so that BatchNorm never gets a tiny last one.
+    """
+    starts = [0, *accumulate(len(store) for store, _ in tasks.values())]
+    order = torch.randperm(starts[-1], generator=generator(*key))
+    mine = order[_positions(len(order), shard) % len(order)]
+    batches = mine.tensor_split(math.ceil(len(mine) / batch_size))
+    plans: list[Plan] = [[] for _ in batches]
+    for (task, (store, augment)), (start, end) in zip(tasks.items(), pairwise(starts), strict=True):
+        labels, apart = torch.from_numpy(store.samples.labels), [task] * (len(tasks) > 1)
+        for number, (plan, batch) in enumerate(zip(plans, batches, strict=True)):
+            own = batch[(batch >= start) & (batch < end)] - start if apart else batch
+            plan.append(_Part(task, store, own, labels[own], augment, (*key, shard.rank, number, *apart)))
+    return plans
 
 
-def plan_evaluation(task: str, store: Store, batch_size: int, shard: Shard) -> list[_Plan]:
+def plan_evaluation(task: str, store: Store, batch_size: int, shard: Shard) -> list[Plan]:
     """Each image once across the ranks. Padding gives all ranks the same number of batches."""
     positions = _positions(len(store), shard)
     indices = positions % len(store)
     labels = torch.from_numpy(store.samples.labels)[indices].masked_fill(positions >= len(store), PADDING)
     batches = zip(indices.split(batch_size), labels.split(batch_size), strict=True)
-    return [_Plan(task, store, *batch) for batch in batches]
+    return [[_Part(task, store, *batch)] for batch in batches]
 
 
 def _positions(count: int, shard: Shard) -> Tensor:

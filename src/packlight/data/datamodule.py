@@ -9,9 +9,9 @@ from typing import Protocol, cast
 import torch
 from lightning.pytorch import LightningDataModule
 
-from packlight.data.batches import Batches, Shard, plan_evaluation, plan_training
+from packlight.data.batches import Batch, Batches, Shard, plan_evaluation, plan_training
 from packlight.data.store import Store, open_store
-from packlight.data.tasks import Augmentation, Selection, TaskSpec, select_tasks
+from packlight.data.tasks import Augmentation, Selection, TaskSpec, in_order, select_tasks
 from packlight.errors import PacklightError, listing, require
 from packlight.networks.classifier import Preprocess
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 class Scheduled(Protocol):
     """What the data needs to know of the module's schedule."""
 
-    def next_epoch(self) -> tuple[str, tuple[object, ...]]: ...
+    def next_epoch(self) -> tuple[tuple[str, ...], tuple[object, ...]]: ...
 
     def tasks_to_score(self) -> list[str]: ...
 
@@ -46,6 +46,7 @@ class TaskData(LightningDataModule):
     def __init__(
         self,
         tasks: list[TaskSpec] | None = None,
+        order: list[str] | None = None,
         root: str | None = None,
         image_size: int | None = None,
         resize: int | None = None,
@@ -55,6 +56,8 @@ class TaskData(LightningDataModule):
         holdout: float | None = None,
         split_seed: int = 0,
         memory_gb: float = 4.0,
+        disk_gb: float = 20.0,
+        on_device: bool = False,
         workers: int | None = None,
         skip_unreadable: bool = False,
     ) -> None:
@@ -62,6 +65,7 @@ class TaskData(LightningDataModule):
 
         Args:
             tasks: The tasks in order, each like {name: birds, root: data/birds}. Null is three digit tasks.
+            order: The names of the tasks to run, in their order. Null is all, as listed.
             root: The folder that tasks' roots are relative to, and the root of a task that names none.
             image_size: The side of the network's input. Null is that of the pack or of the pretrained
                 weights, and else 32.
@@ -72,7 +76,9 @@ class TaskData(LightningDataModule):
             holdout: Validate on this fraction of the training images, even where val or test exist. Tune
                 with it.
             split_seed: Decides which images are held out and which per_class keeps.
-            memory_gb: Splits are decoded into memory until this is used up. The others stream.
+            memory_gb: Splits are decoded into memory until this is used up.
+            disk_gb: The others are decoded into a cache on disk while it stays within this. The rest stream.
+            on_device: Keep the images on the accelerator, and augment them there. All must fit memory_gb.
             workers: Processes that decode streamed images. Null is torch's thread count, at most 8.
             skip_unreadable: Leave out files that cannot be decoded, in place of stopping.
         """
@@ -86,16 +92,18 @@ class TaskData(LightningDataModule):
         require(tasks is not None or root is None, "data.root is set, but data.tasks is not: list the tasks.")
         specs = [TaskSpec("digits", "digits", split=3)] if tasks is None else tasks
         self.specs = [TaskSpec(**spec) if isinstance(spec, dict) else spec for spec in specs]
-        self.root, self.holdout, self.split_seed = root, holdout, split_seed
+        self.order, self.root, self.holdout, self.split_seed = order, root, holdout, split_seed
         self.image_size, self.resize, self.keep_aspect = image_size, resize, keep_aspect
         self.batch_size, self.augment, self.skip_unreadable = batch_size, augment, skip_unreadable
         self.workers = min(torch.get_num_threads(), 8) if workers is None else workers
-        self._memory_left = memory_gb * 1e9
+        self._memory_left, self._cache_limit, self.on_device = memory_gb * 1e9, disk_gb * 1e9, on_device
         self.tasks: dict[str, Task] = {}
 
     def list_tasks(self, preprocess: Preprocess) -> None:
         """Fill `tasks`, given the input that the backbone wants. No image is decoded yet."""
-        for images in select_tasks(self.specs, self.root, self.holdout, self.split_seed):
+        for images in in_order(
+            select_tasks(self.specs, self.root, self.holdout, self.split_seed), self.order
+        ):
             spec = images.spec
             resize = next(side for side in (spec.resize, self.resize, preprocess.size) if side is not None)
             require(
@@ -119,7 +127,12 @@ class TaskData(LightningDataModule):
                 from_originals = split == "train" and "resized_crop" in task.augment
                 in_memory = needed <= self._memory_left and not from_originals
                 self._memory_left -= needed * in_memory
-                task.stores[split], found = open_store(samples, task.preprocess, in_memory)
+                require(
+                    in_memory or not self.on_device,
+                    "data.on_device needs all images in memory: raise data.memory_gb, and drop resized_crop.",
+                )
+                limit = 0 if from_originals else self._cache_limit
+                task.stores[split], found = open_store(samples, task.preprocess, in_memory, limit)
                 faults += found
         if faults:
             self._report(list(dict.fromkeys(faults)))
@@ -141,11 +154,20 @@ class TaskData(LightningDataModule):
         share = math.ceil(len(self.tasks[name].stores["train"]) / world_size)
         return share // math.ceil(share / self.batch_size)
 
+    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
+        return batch.to(device)  # Lightning's own walks through the batch by reflection, at every step.
+
+    def _store(self, name: str, split: str) -> Store:
+        stores = self.tasks[name].stores
+        if self.on_device:
+            assert self.trainer is not None
+            stores[split] = stores[split].to(self.trainer.strategy.root_device)
+        return stores[split]
+
     def train_dataloader(self) -> Batches:
-        name, key = self._module.next_epoch()
-        task = self.tasks[name]
-        plans = plan_training(name, task.stores["train"], task.augment, self.batch_size, self._shard, key)
-        return Batches(plans, self.workers)
+        names, key = self._module.next_epoch()
+        tasks = {name: (self._store(name, "train"), self.tasks[name].augment) for name in names}
+        return Batches(plan_training(tasks, self.batch_size, self._shard, key), self.workers)
 
     def val_dataloader(self) -> Batches:
         return self.evaluation_batches(self._module.tasks_to_score(), "val")
@@ -158,7 +180,7 @@ class TaskData(LightningDataModule):
         plans = [
             plan
             for name in names
-            for plan in plan_evaluation(name, self.tasks[name].stores[split], self.batch_size, self._shard)
+            for plan in plan_evaluation(name, self._store(name, split), self.batch_size, self._shard)
         ]
         return Batches(plans, self.workers)
 

@@ -1,5 +1,7 @@
 """One image, from a file or an array, to the pixels that a task takes."""
 
+import math
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,21 +12,42 @@ from packlight.networks.classifier import Preprocess
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 MAX_PIXELS = 120_000_000
+_LEAST_DRAFT = 256
 
 
 class UnreadableImageError(PacklightError):
     """A file that should be an image and cannot be decoded."""
 
 
-def open_image(item: str | np.ndarray) -> Image.Image:
-    """An upright 8-bit RGB image from a path or a uint8 array. The content decides the format."""
+@dataclass(frozen=True)
+class Region:
+    """The part of an image file within a box: left, top, right and bottom, in stored pixels."""
+
+    path: str
+    box: tuple[float, float, float, float]
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def __str__(self) -> str:
+        return self.path
+
+
+Item = str | Region | np.ndarray
+
+
+def open_image(item: Item, side: int | None = None) -> Image.Image:
+    """An upright 8-bit RGB image from a path or a uint8 array. The content decides the format.
+
+    If it is going to be scaled to `side` pixels, a large JPEG is decoded at a half to an eighth of its size.
+    """
     if isinstance(item, np.ndarray):
         return Image.fromarray(item).convert("RGB")
     try:
         with Image.open(item, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            return _as_rgb(ImageOps.exif_transpose(image))
+            return _as_rgb(ImageOps.exif_transpose(_wanted_part(image, item, side)))
     except Image.DecompressionBombError:
         reason = f"it has more than the limit of {MAX_PIXELS:,} pixels"
     except UnidentifiedImageError:
@@ -45,12 +68,27 @@ def has_image_header(path: Path) -> bool:
     return True
 
 
-def square_pixels(item: str | np.ndarray, preprocess: Preprocess) -> np.ndarray:
+def square_pixels(item: Item, preprocess: Preprocess) -> np.ndarray:
     """uint8 `resize` x `resize` x 3: the image before it is cropped, at random or in the centre."""
-    image, side = open_image(item), (preprocess.resize, preprocess.resize)
+    image, side = open_image(item, preprocess.resize), (preprocess.resize, preprocess.resize)
     if preprocess.keep_aspect:
         return np.asarray(ImageOps.fit(image, side, Image.Resampling.BILINEAR))
     return np.asarray(image.resize(side, Image.Resampling.BILINEAR))
+
+
+def _wanted_part(image: Image.Image, item: str | Region, side: int | None) -> Image.Image:
+    width, height = image.size
+    left, top, right, bottom = item.box if isinstance(item, Region) else (0, 0, width, height)
+    left, top, right, bottom = max(left, 0), max(top, 0), min(right, width), min(bottom, height)
+    if (shortest := min(right - left, bottom - top)) < 1:
+        raise ValueError("its bounding box lies outside it")
+    # Twice the side, so that the bilinear filter still decides the result.
+    if side and (scale := max(2 * side, _LEAST_DRAFT) / shortest) < 1:
+        image.draft(None, (math.ceil(width * scale), math.ceil(height * scale)))
+    if not isinstance(item, Region):
+        return image
+    across, down = image.width / width, image.height / height
+    return image.crop((left * across, top * down, right * across, bottom * down))
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

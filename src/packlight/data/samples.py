@@ -1,6 +1,7 @@
 """Labelled images before they are decoded."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ class Samples:
     labels: np.ndarray
 
     @classmethod
-    def of_files(cls, paths: list[str], labels: list[int]) -> "Samples":
+    def of_files(cls, paths: list[Any], labels: list[int]) -> "Samples":
         return cls(np.array(paths, dtype=object), np.array(labels, dtype=np.int64))
 
     def __len__(self) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from packlight.data.folders import read_folder
+from packlight.data.published import read_cars, read_cub, read_flowers, read_imagenet, read_places
 from packlight.data.samples import Samples, Source
 from packlight.data.tables import read_table
 from packlight.errors import PacklightError
@@ -85,4 +86,9 @@ SOURCES: dict[str, Callable[[Path], Source]] = {
     "fashion_mnist": partial(read_mnist, "FashionMNIST", _FASHION),
     "cifar10": partial(read_cifar, "CIFAR10"),
     "cifar100": partial(read_cifar, "CIFAR100"),
+    "imagenet": read_imagenet,
+    "places365": read_places,
+    "cub200": read_cub,
+    "stanford_cars": read_cars,
+    "flowers102": read_flowers,
 }

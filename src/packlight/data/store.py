@@ -1,12 +1,8 @@
-"""Where a split's pixels come from: decoded once into memory, or from its files batch by batch."""
+"""Where a split's pixels come from: decoded once into memory or onto disk, or from its files each time."""
 
-import hashlib
-import json
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +10,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from packlight.data.images import UnreadableImageError, open_image, square_pixels
+from packlight.data.cache import CacheEntry
+from packlight.data.images import Item, UnreadableImageError, open_image, square_pixels
 from packlight.data.samples import Samples
-from packlight.errors import PacklightError
-from packlight.files import write_atomically
 from packlight.networks.classifier import Preprocess
 
 _CHUNK = 64
@@ -25,76 +20,100 @@ _CHUNK = 64
 
 @dataclass(frozen=True)
 class Store:
-    """The readable images of one split. `decoded` is None where they stream."""
+    """The readable images of one split. They are in `decoded`, or in the file `cached`, or in neither."""
 
     samples: Samples
     preprocess: Preprocess
-    decoded: Tensor | None
+    decoded: Tensor | None = None
+    cached: Path | None = None
 
     def __len__(self) -> int:
         return len(self.samples)
 
+    @property
+    def streams(self) -> bool:
+        """Whether a batch waits for the disk."""
+        return self.decoded is None and self.samples.are_files
+
     def pixels(self, indices: Tensor) -> Tensor:
         """uint8, N x `resize` x `resize` x 3."""
         if self.decoded is not None:
-            return self.decoded.index_select(0, indices)
-        items = self.samples.items[indices.numpy()]
-        return torch.from_numpy(np.stack([square_pixels(item, self.preprocess) for item in items]))
+            return self.decoded.index_select(0, indices.to(self.decoded.device))
+        batch = np.empty((len(indices), self.preprocess.resize, self.preprocess.resize, 3), np.uint8)
+        if self.cached is not None and self.cached.exists():
+            # Not a memory map, whose pages would count towards the process's memory.
+            with self.cached.open("rb") as file:
+                for image, index in zip(batch, indices.tolist(), strict=True):
+                    file.seek(index * image.nbytes)
+                    file.readinto(image.data)
+        else:
+            for image, item in zip(batch, self.samples.items[indices.numpy()], strict=True):
+                image[:] = square_pixels(item, self.preprocess)
+        return torch.from_numpy(batch)
+
+    def to(self, device: torch.device) -> "Store":
+        """The same, with what is in memory on `device`."""
+        return self if self.decoded is None else replace(self, decoded=self.decoded.to(device))
 
 
-def open_store(samples: Samples, preprocess: Preprocess, in_memory: bool) -> tuple[Store, list[str]]:
-    """The readable images, and a message for each other one. All are decoded now, so none fails mid-run."""
-    decoded = None
+def open_store(
+    samples: Samples, preprocess: Preprocess, in_memory: bool, cache_limit: float = 0
+) -> tuple[Store, list[str]]:
+    """The readable images, and a message for each other one. All are decoded now, so none fails mid-run.
+
+    Without `in_memory`, the pixels go to the cache on disk if that stays within `cache_limit` bytes.
+    """
+    store, faults = Store(samples, preprocess), {}
     if in_memory:
-        decoded = pixels = np.empty((len(samples), preprocess.resize, preprocess.resize, 3), np.uint8)
-        faults = _visit(samples, lambda i: np.copyto(pixels[i], square_pixels(samples.items[i], preprocess)))
-    else:
-        faults = _check_files(samples) if samples.are_files else {}
+        buffer = bytearray()
+        faults = _visit(samples, lambda item: square_pixels(item, preprocess).tobytes(), buffer.extend)
+        pixels = np.frombuffer(buffer, np.uint8).reshape(-1, preprocess.resize, preprocess.resize, 3)
+        store = replace(store, decoded=torch.from_numpy(pixels))
+    elif samples.are_files:
+        cached, faults = _through_cache(samples, preprocess, cache_limit)
+        store = replace(store, cached=cached)
     if faults:
-        readable = np.delete(np.arange(len(samples)), list(faults))
-        samples, decoded = samples.take(readable), None if decoded is None else decoded[readable]
-    return Store(samples, preprocess, None if decoded is None else torch.from_numpy(decoded)), [
-        *faults.values()
-    ]
+        store = replace(store, samples=samples.take(np.delete(np.arange(len(samples)), list(faults))))
+    return store, list(faults.values())
 
 
-def _visit(samples: Samples, read: Callable[[int], object]) -> dict[int, str]:
-    """Call `read` on every index, and return the error of each image that it could not read."""
-
-    def read_chunk(start: int) -> dict[int, str]:
-        faults = {}
-        for index in range(start, min(start + _CHUNK, len(samples))):
-            try:
-                read(index)
-            except UnreadableImageError as error:
-                faults[index] = str(error)
-        return faults
-
-    faults: dict[int, str] = {}
-    pool = ThreadPoolExecutor(torch.get_num_threads() if samples.are_files else 1)
-    try:
-        with tqdm(total=len(samples), desc="Reading images", delay=2, leave=False, disable=None) as bar:
-            for found in pool.map(read_chunk, range(0, len(samples), _CHUNK)):
-                faults |= found
-                bar.update(_CHUNK)
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return faults
+def _through_cache(samples: Samples, way: Preprocess, limit: float) -> tuple[Path | None, dict[int, str]]:
+    entry, each = CacheEntry(samples, (way.resize, way.keep_aspect)), way.resize**2 * 3
+    faults = entry.faults()
+    if limit and faults is not None and entry.has_pixels((len(samples) - len(faults)) * each):
+        return entry.pixels, faults
+    if limit and entry.has_room(len(samples) * each, limit):
+        with entry.writing_pixels() as file:
+            faults = _visit(samples, lambda item: square_pixels(item, way).tobytes(), file.write)
+        entry.keep_faults(faults)
+        return entry.pixels, faults
+    if faults is None:
+        faults = _visit(samples, lambda item: open_image(item, way.resize).size, lambda _: None)
+        entry.keep_faults(faults)
+    return None, faults
 
 
-def _check_files(samples: Samples) -> dict[int, str]:
-    """Decode streamed files, unless these very files, unchanged, have been through it before."""
-    digest = hashlib.sha256()
-    for path in samples.items:
-        digest.update(os.fsencode(path) + b"\0")
-        with suppress(OSError):
-            status = Path(path).stat()
-            digest.update(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    verdict = cache / "packlight" / f"checked-{digest.hexdigest()}.json"
-    with suppress(OSError, ValueError):
-        return dict(json.loads(verdict.read_bytes()))
-    faults = _visit(samples, lambda index: open_image(samples.items[index]))
-    with suppress(PacklightError):  # Without a writable cache the check is only repeated.
-        write_atomically(verdict, json.dumps(list(faults.items())))
+def _visit(samples: Samples, read: Callable[[Item], object], keep: Callable[..., object]) -> dict[int, str]:
+    """Hand what `read` makes of each image to `keep`, in order. Returns the error of each unreadable one."""
+
+    def attempt(item: Item) -> object:
+        try:
+            return read(item)
+        except UnreadableImageError as error:
+            return error.with_traceback(None)
+
+    faults, threads = {}, torch.get_num_threads() if samples.are_files else 1
+    with (
+        ThreadPoolExecutor(threads) as pool,
+        tqdm(total=len(samples), desc="Reading images", delay=2, leave=False, disable=None) as bar,
+    ):
+        for start in range(0, len(samples), threads * _CHUNK):  # A round at a time, to bound the memory.
+            chunks = np.array_split(samples.items[start : start + threads * _CHUNK], threads)
+            results = [r for chunk in pool.map(lambda chunk: [*map(attempt, chunk)], chunks) for r in chunk]
+            for index, result in enumerate(results, start):
+                if isinstance(result, UnreadableImageError):
+                    faults[index] = str(result)
+                else:
+                    keep(result)
+            bar.update(len(results))
     return faults

@@ -27,7 +27,8 @@ class TaskSpec:
 
     Args:
         name: The task's name in results and in the pack. With `split`, the stem of the names.
-        source: folder, csv, digits, mnist, fashion_mnist, cifar10 or cifar100.
+        source: folder, csv, digits, mnist, fashion_mnist, cifar10, cifar100, imagenet, places365, cub200,
+            stanford_cars or flowers102.
         root: The folder, or the CSV file, relative to `data.root`.
         classes: Keep only these classes, in this order: names, or indices from 0.
         per_class: Keep only this many training images of each class.
@@ -85,6 +86,18 @@ def select_tasks(
     repeated = [name for name, count in Counter(task.name for task in tasks).items() if count > 1]
     require(not repeated, f"the task name {listing(repeated)} is repeated: give each task its own.")
     return tasks
+
+
+def in_order(tasks: list[Selection], order: list[str] | None) -> list[Selection]:
+    """The tasks that `data.order` names, or all of them."""
+    if order is None:
+        return tasks
+    by_name = {task.name: task for task in tasks}
+    require(order and len(set(order)) == len(order), "data.order must name one task or more, each once.")
+    for name in order:
+        if name not in by_name:
+            raise PacklightError(f"data.order: no task is {name!r}. {nearest(name, by_name)}")
+    return [by_name[name] for name in order]
 
 
 def _source_name(given: str) -> str:

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -35,10 +35,12 @@ from packlight.networks.backbones import (
     unused_parameters,
 )
 from packlight.networks.classifier import Pool, Preprocess, Standardise, as_floats, classifier
+from packlight.networks.compiling import compiled
 from packlight.networks.state import evaluating, snapshot, state_of
 from packlight.pack.contents import Contents, PackedTask
-from packlight.pack.ledger import Ledger
+from packlight.pack.ledger import whole_pack
 from packlight.packnet.schedule import Decay, Phase, Position, Schedule
+from packlight.report import run_files
 from packlight.report.record import Record
 from packlight.seeds import seeded
 
@@ -48,6 +50,7 @@ class TaskModule(LightningModule):
 
     seals_tasks = False  # Whether a finished task can never change.
     keeps_best = False  # Whether to write best.ckpt.
+    suits_mixed_precision = True  # Whether the command line may choose it unasked.
 
     def __init__(
         self,
@@ -66,6 +69,8 @@ class TaskModule(LightningModule):
         label_smoothing: float = 0.0,
         recalibrate: bool | None = None,
         channels_last: bool = True,
+        compile: bool = False,
+        cuda_graphs: bool = False,
     ) -> None:
         """A backbone with a head for each task.
 
@@ -87,6 +92,8 @@ class TaskModule(LightningModule):
             recalibrate: Recompute BatchNorm's running statistics at the end of each phase. Null does so
                 after a phase of fewer than 40 steps, which is too short for them to settle.
             channels_last: Keep convolutions in the channels-last layout, which is faster.
+            compile: Train the backbone through torch.compile. Measure it: it can slow a small network.
+            cuda_graphs: Compile, and replay each pass as a CUDA graph. For small networks on a GPU.
         """
         super().__init__()
         require(clip_norm >= 0, f"clip_norm must be 0 or more, not {clip_norm}.")
@@ -97,7 +104,7 @@ class TaskModule(LightningModule):
         listed = [Override(**entry) if isinstance(entry, dict) else entry for entry in overrides or []]
         self.recipe = Recipe(epochs, lr, schedule, step_epochs, optimizer, optimizer_args or {}, listed)
         self.clip_norm, self.label_smoothing, self.channels_last = clip_norm, label_smoothing, channels_last
-        self.recalibrate = recalibrate
+        self.recalibrate, self.compiles, self.cuda_graphs = recalibrate, compile or cuda_graphs, cuda_graphs
         self.position, self.record = Position(), Record()
         self.validation: dict[str, float] = {}  # The scores of this epoch's validation, if it had one.
         self.scores: dict[str, dict[str, Any]] = {}  # Those of the latest validation or test, by task.
@@ -134,6 +141,10 @@ class TaskModule(LightningModule):
         """The parameters that this phase's optimiser gets."""
         return [*self.backbone.parameters(), *self.head(phase.task).parameters()]
 
+    def held_whole(self) -> list[Tensor]:
+        """Those of them that the task in training cannot change, and so need no gradient."""
+        return []
+
     def special_groups(self) -> list[dict[str, Any]]:
         """Optimiser groups for some of those parameters. A group's `lr_factor` scales its learning rate."""
         return []
@@ -146,13 +157,13 @@ class TaskModule(LightningModule):
         """What evaluates a task: images to logits."""
         return classifier(self.standardise, self.backbone, self.head(task))
 
-    def contents(self) -> Contents:
-        """The finished tasks as a pack, all of them on the backbone as it is now."""
-        ledger = Ledger(self.spec, self.backbone)
-        ledger.open_task(inherit_state=False)
-        for task in self.finished_tasks():
-            ledger.seal_task(self.packed_task(task))
-        return ledger.contents()
+    def contents(self, task: str) -> Contents:
+        """The pack that holds a finished task. Here that is all of them, on the backbone as it is now."""
+        return whole_pack(self.spec, self.backbone, [self.packed_task(n) for n in self.finished_tasks()])
+
+    def pack_file(self, task: str) -> str:
+        """Where that pack goes, within the run's folder."""
+        return run_files.PACK
 
     def epoch_metrics(self) -> dict[str, float]:
         """Columns of metrics.csv beside the terms of the loss."""
@@ -198,6 +209,11 @@ class TaskModule(LightningModule):
             sizes = [task.images.splits for task in data.tasks.values()]
             ratio = sum(len(split["val"]) for split in sizes) // sum(len(split["train"]) for split in sizes)
             adapt_trainer(trainer, self.backbone, self.schedule.epochs, validate_every=max(1, ratio))
+            require(
+                not self.cuda_graphs
+                or (trainer.strategy.root_device.type == "cuda" and trainer.accumulate_grad_batches == 1),
+                "cuda_graphs needs a CUDA device, and no gradient accumulation.",
+            )
         data.open(*{"fit": ("train", "val"), "validate": ("val",), "test": ("test",)}[stage])
         if training:
             self._check_smallest_batch(trainer.world_size)
@@ -220,6 +236,7 @@ class TaskModule(LightningModule):
             unused_parameters(self.backbone, self.preprocess.size) if trainer.world_size > 1 else []
         )
         self.schedule = Schedule(self.plan())
+        self._pass = compiled(self.backbone, self.cuda_graphs) if self.compiles else self.backbone.__call__
         # Lightning would convert only after loading a checkpoint, and so round float64 weights to float32.
         trainer.precision_plugin.convert_module(self)
         with seeded(self.seed, "method"):
@@ -267,23 +284,25 @@ class TaskModule(LightningModule):
 
     def finished_tasks(self) -> list[str]:
         left = self.schedule.phases[: self.position.phases_left]
-        return [phase.task for index, phase in enumerate(left) if self.schedule.closes_task(index)]
+        return [
+            t for index, phase in enumerate(left) if self.schedule.closes_task(index) for t in phase.tasks
+        ]
 
-    def next_epoch(self) -> tuple[str, tuple[object, ...]]:
-        """The task of the first unfinished epoch, and a key for its randomness that ignores other tasks."""
+    def next_epoch(self) -> tuple[tuple[str, ...], tuple[object, ...]]:
+        """The tasks of the first unfinished epoch, and a key for its randomness that ignores other tasks."""
         # By the module's own count of epochs: the trainer's lags by one when a run is resumed.
         phase, epoch = self.schedule.locate(self.position.epochs)
-        return phase.task, (self.seed, phase.task, phase.name, epoch)
+        return phase.tasks, (self.seed, phase.task, phase.name, epoch)
 
     def tasks_to_score(self) -> list[str]:
         """In `fit`, the task in training. In `validate` and `test`, every task that has been started."""
         if self.trainer.state.fn == "fit":
-            return [self.next_epoch()[0]]
+            return list(self.next_epoch()[0])
         started = self.schedule.phases[: self.position.phases_entered]
         require(
             started, "no task has been trained yet: give the --ckpt_path of a run that has done an epoch."
         )
-        return list(dict.fromkeys(phase.task for phase in started))
+        return list(dict.fromkeys(task for phase in started for task in phase.tasks))
 
     def head(self, task: str) -> nn.Module:
         return self.heads[list(self.data.tasks).index(task)]
@@ -292,12 +311,13 @@ class TaskModule(LightningModule):
         """An input for a trial pass through the backbone."""
         return self.standardise.mean.new_zeros(count, 3, self.preprocess.size, self.preprocess.size)
 
-    def sample_images(self, task: str, split: str) -> Iterator[Tensor]:
+    def sample_images(self, tasks: Sequence[str], split: str) -> Iterator[Tensor]:
         """Batches of up to 1,000 unaugmented images from across a split, the same on every rank."""
-        store = self.data.tasks[task].stores[split]
-        spread = torch.linspace(0, len(store) - 1, min(len(store), 1000), dtype=torch.float64).round().long()
-        for indices in spread.split(self.data.batch_size):
-            yield as_floats(centre_crop(store.pixels(indices), self.preprocess.size).to(self.device))
+        for store in (self.data.tasks[task].stores[split] for task in tasks):
+            count = min(len(store), 1000 // len(tasks))
+            spread = torch.linspace(0, len(store) - 1, count, dtype=torch.float64).round().long()
+            for indices in spread.split(self.data.batch_size):
+                yield as_floats(centre_crop(store.pixels(indices), self.preprocess.size).to(self.device))
 
     def packed_task(self, name: str) -> PackedTask:
         task = self.data.tasks[name]
@@ -307,9 +327,7 @@ class TaskModule(LightningModule):
 
     def embed(self, images: Tensor) -> Tensor:
         """The backbone's features of float RGB images in [0, 1]."""
-        return self.pool(
-            self.backbone(self.standardise(images if self.channels_last else images.contiguous()))
-        )
+        return self.pool(self._pass(self.standardise(images if self.channels_last else images.contiguous())))
 
     def forward(self, images: Tensor, task: str) -> Tensor:
         return self.head(task)(self.embed(images))
@@ -322,7 +340,7 @@ class TaskModule(LightningModule):
 
     def select_trainable(self) -> None:
         """Keep gradients from the parameters that this phase does not train."""
-        active = set(map(id, self.trainable(self.phase))) - set(map(id, self._unused))
+        active = set(map(id, self.trainable(self.phase))) - set(map(id, [*self._unused, *self.held_whole()]))
         if self.trainer.world_size > 1:  # DDP has fixed the set of parameters that must get a gradient.
             self._idle = [p for p in self.parameters() if id(p) not in active]
         else:
@@ -351,6 +369,9 @@ class TaskModule(LightningModule):
         if gradient_clip_val is not None:
             self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
         elif self.clip_norm:
+            scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+            if scaler and optimizer.defaults.get("fused"):  # Lightning leaves a fused one's gradients scaled.
+                scaler.unscale_(optimizer)
             nn.utils.clip_grad_norm_((p for g in optimizer.param_groups for p in g["params"]), self.clip_norm)
 
     # Evaluation.
@@ -360,7 +381,7 @@ class TaskModule(LightningModule):
         scoring = Scoring(self.data.tasks, split, self.network)
         with evaluating(self):
             for batch in self.data.evaluation_batches(tasks, split):
-                scoring.update(Batch(batch.pixels.to(self.device), batch.labels.to(self.device), batch.task))
+                scoring.update(batch.to(self.device))
         return scoring.compute()
 
     def on_validation_epoch_start(self) -> None:
@@ -388,7 +409,8 @@ class TaskModule(LightningModule):
         for top in ("top1", "top5"):
             if values := [task[top] for task in self.scores.values() if task[top] is not None]:
                 means[f"{split}_{top}"] = sum(values) / len(values)
-        self.log_dict(means, logger=self.trainer.state.fn != "fit")  # In fit, curves are logged by task.
+        to_loggers = self.trainer.state.fn != "fit" and bool(self.loggers)  # In fit, curves go by task.
+        self.log_dict(means, logger=to_loggers)
         return means
 
     # Checkpoints.

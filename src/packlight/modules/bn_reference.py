@@ -24,6 +24,8 @@ from packlight.norm.reference import ReferenceBatchNorm, batchnorm_layers, use_r
 class BNReference(Classifier):
     """Trains one task with a BatchNorm of your choice, and logs its statistics and activations."""
 
+    suits_mixed_precision = False  # Its measurements would show bfloat16's rounding.
+
     def __init__(
         self,
         *,
@@ -42,6 +44,7 @@ class BNReference(Classifier):
             percentiles: Which percentiles. Null is 15, 50 and 85.
         """
         super().__init__(**kwargs)
+        require(not self.compiles, "BNReference watches layers as they run, which compile would hide.")
         self.recalibrate = bool(self.recalibrate)  # Unasked, it would hide what the layer itself did.
         self.layer, self.watch, self.watch_channel = layer, watch, watch_channel
         self.percentiles = [15.0, 50.0, 85.0] if percentiles is None else percentiles
@@ -102,7 +105,7 @@ class BNReference(Classifier):
         """The watched channel of each watched layer, in eval mode on validation images."""
         seen: dict[str, list[Tensor]] = {name: [] for name in self.watch or []}
         with evaluating(self), tapped(self.backbone, seen) as taps:
-            for images in self.sample_images(self.phase.task, "val"):
+            for images in self.sample_images(self.phase.tasks, "val"):
                 self.embed(images)
                 for name, values in seen.items():
                     values.append(taps[name][:, self.watch_channel].flatten().float().cpu())

@@ -51,14 +51,29 @@ def build_optimizer(
     """A fresh optimiser for a phase. The parameters in a `special` group get its settings."""
     kind = optimizer_class(phase.optimizer)
     args = {**(_SGD_ARGS if kind is torch.optim.SGD else {}), **phase.optimizer_args, "lr": phase.lr}
+    if _fuses(kind, args, parameters):
+        args["fused"] = True
     groups: list[dict[str, Any]] = [{"params": parameters}]
     if special and not issubclass(kind, torch.optim.LBFGS):  # LBFGS takes one group, and has no decay.
         apart = {id(parameter) for group in special for parameter in group["params"]}
         groups = [{"params": [p for p in parameters if id(p) not in apart]}, *special]
     try:
-        return _MuonWithAdamW(groups, args) if kind is torch.optim.Muon else kind(groups, **args)
+        optimizer = _MuonWithAdamW(groups, args) if kind is torch.optim.Muon else kind(groups, **args)
     except (TypeError, ValueError, RuntimeError) as error:
         raise PacklightError(f"optimizer_args do not suit {phase.optimizer}: {error}") from None
+    if kind is torch.optim.SGD and args.get("fused") and args["momentum"] and not args.get("dampening"):
+        for parameter in parameters:  # Fused SGD fails on a parameter whose first gradient comes late.
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
+
+
+def _fuses(kind: type[Optimizer], args: dict[str, Any], parameters: list[nn.Parameter]) -> bool:
+    """Whether to ask for the one-pass kernel. On a GPU that is left to the user, until it has been tried."""
+    return (
+        kind in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+        and not args.keys() & {"fused", "foreach", "differentiable", "dampening"}
+        and all(p.is_cpu and p.dtype == torch.float32 for p in parameters)
+    )
 
 
 class _MuonWithAdamW(Optimizer):

@@ -1,5 +1,7 @@
 """A teacher: a task of a pack, or a pretrained network. It is no `nn.Module`, so no module adopts it."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,12 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from packlight.distill.distiller import Outputs
-from packlight.errors import listing, require
+from packlight.errors import PacklightError, listing, require
 from packlight.files import user_path
 from packlight.networks.backbones import BackboneSpec, build_network, native_input, sized, trial_pass
 from packlight.networks.classifier import Standardise, classifier
 from packlight.networks.taps import Survey, tapped
+from packlight.norm import fold_batchnorm
 from packlight.pack.file import load_pack
+from packlight.seeds import generator
 
 
 @dataclass
@@ -25,10 +29,15 @@ class Teacher:
     classes: list[str]  # Empty for a pretrained network, whose class names are not the user's.
     fingerprint: str
     columns: list[int] | None = None
+    taps: Sequence[str] = ()
+    needs_logits: bool = True
 
     def __post_init__(self) -> None:
         self.network.eval().requires_grad_(False).to(memory_format=torch.channels_last)
-        self.backbone = self.network.get_submodule("backbone")
+
+    @property
+    def backbone(self) -> nn.Module:
+        return self.network.get_submodule("backbone")
 
     def match_classes(self, classes: list[str]) -> bool:
         """Whether the teacher knows all these classes. If so, `class_logits` come in their order."""
@@ -41,14 +50,24 @@ class Teacher:
         blank = next(self.network.parameters()).new_zeros(2, 3, self.size, self.size)
         return Survey(self.backbone, blank, "teacher"), self.network(blank).shape[1]
 
+    def narrow_to(self, taps: Sequence[str], needs_logits: bool) -> None:
+        """From now on compute only these outputs, with BatchNorm folded wherever that leaves them alone."""
+        self.taps, self.needs_logits = taps, needs_logits
+        example = torch.rand(2, 3, self.size, self.size, generator=generator("teacher"))
+        with suppress(PacklightError):  # A network that cannot be folded teaches as it is.
+            self.network = fold_batchnorm(self.network, example, [f"backbone.{name}" for name in taps])
+        self.network.to(memory_format=torch.channels_last)
+
     @torch.no_grad()
-    def __call__(self, images: Tensor, taps: list[str]) -> Outputs:
+    def __call__(self, images: Tensor) -> Outputs:
         """The teacher's view of the student's augmented images, at its own size, mean and deviation."""
         if images.shape[-1] != self.size:
             images = F.interpolate(images, self.size, mode="bilinear", antialias=images.shape[-1] > self.size)
-        with tapped(self.backbone, taps) as outputs:
+        logits = images.new_empty(len(images), 0)
+        with tapped(self.backbone, self.taps, stop=not self.needs_logits) as outputs:
             logits = self.network(images)
-        return Outputs(outputs, logits, None if self.columns is None else logits[:, self.columns])
+        has_classes = self.needs_logits and self.columns is not None
+        return Outputs(outputs, logits, logits[:, self.columns] if has_classes else None)
 
 
 def names_a_pack(teacher: str) -> bool:

@@ -1,6 +1,7 @@
 """Distillation: one task, learnt from labels and from a teacher."""
 
 import logging
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
@@ -91,6 +92,7 @@ class VIDStudent(Classifier):
             terms, teacher, student, logits, self.features, self.temperature, self.dkd_beta
         )
         self.distiller.to(self.dtype)
+        self.teacher.narrow_to(self.distiller.teacher_taps, any(term.teacher is None for term in terms))
         rows = [
             [
                 t.loss,
@@ -118,14 +120,21 @@ class VIDStudent(Classifier):
         assert self.teacher is not None
         self.teacher.network.to(self.device)
 
+    def on_train_start(self) -> None:
+        # The same hooks and dict for every step, so that a compiled pass stays valid.
+        self._hooks = ExitStack()
+        self._taps = self._hooks.enter_context(tapped(self.backbone, self.distiller.student_taps))
+
+    def on_train_end(self) -> None:
+        self._hooks.close()
+
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
         assert self.teacher is not None
         images = as_floats(batch.pixels)
-        with tapped(self.backbone, self.distiller.student_taps) as taps:
-            features = self.embed(images)
+        features = self.embed(images)
         logits = self.head(batch.task)(features)
-        taught = self.teacher(images, self.distiller.teacher_taps)
-        distilled, terms = self.distiller(taught, Outputs(taps, features, logits), batch.labels)
+        taught = self.teacher(images)
+        distilled, terms = self.distiller(taught, Outputs(self._taps, features, logits), batch.labels)
         task = self.task_loss(logits, batch)
         return {"loss": self.task_weight * task + distilled, "task": task, **terms}
 

@@ -103,7 +103,7 @@ def build_network(spec: BackboneSpec, pretrained: bool = False, **timm_args: Any
 def build_backbone(spec: BackboneSpec, image_size: int, pretrained: bool = False) -> Backbone:
     """Build the network, take its classifier off, and check that it accepts images of this size."""
     network = build_network(spec, pretrained, num_classes=0)
-    classifier_name = None if spec.family == "timm" else _last_linear(spec, network, image_size)
+    classifier_name = None if spec.family == "timm" else last_linear(spec, network, image_size)
     if classifier_name:
         network.set_submodule(classifier_name, nn.Identity())
     return Backbone(spec, network, trial_pass(spec, network, image_size).shape[1], classifier_name)
@@ -149,7 +149,7 @@ def _construct(spec: BackboneSpec, pretrained: bool, timm_args: dict[str, Any]) 
     return factory(pretrained=True, **spec.args)
 
 
-def _last_linear(spec: BackboneSpec, network: nn.Module, image_size: int) -> str | None:
+def last_linear(spec: BackboneSpec, network: nn.Module, image_size: int) -> str | None:
     """The name of the linear layer that gives the logits, before a softmax if there is one."""
     outputs: list[tuple[str, Tensor]] = []
     hooks = [

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -14,16 +14,26 @@ from packlight.errors import PacklightError, nearest, require
 from packlight.networks.state import evaluating
 
 
+class _DeepEnough(Exception):
+    """Ends a forward pass at the last layer that is tapped."""
+
+
 @contextmanager
-def tapped(network: nn.Module, names: Iterable[str]) -> Iterator[dict[str, Tensor]]:
-    """Collect these layers' outputs, as maps, from a forward pass inside the block."""
+def tapped(network: nn.Module, names: Iterable[str], stop: bool = False) -> Iterator[dict[str, Tensor]]:
+    """Collect these layers' outputs, as maps, from a forward pass inside the block.
+
+    With `stop`, the block ends as soon as all of them are there.
+    """
     outputs: dict[str, Tensor] = {}
+    wanted = set(names)
 
     def keep(name: str, _layer: nn.Module, _inputs: Any, output: Tensor) -> None:
         outputs[name] = as_map(output).clone()  # A following in-place ReLU or += would overwrite it.
+        if stop and len(outputs) == len(wanted):
+            raise _DeepEnough
 
-    with ExitStack() as hooks:
-        for name in set(names):
+    with ExitStack() as hooks, suppress(_DeepEnough):
+        for name in wanted:
             hooks.enter_context(network.get_submodule(name).register_forward_hook(partial(keep, name)))
         yield outputs
 

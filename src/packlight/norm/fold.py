@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter, OrderedDict
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from packlight.errors import require
 from packlight.networks.surgery import replace_layers, tail_of
+from packlight.networks.taps import tapped
 from packlight.norm.freeze import layers_with_statistics, unfreeze_statistics
 from packlight.norm.reference import ReferenceBatchNorm
 
@@ -27,19 +29,20 @@ _AFFINE = (
 )
 
 
-def fold_batchnorm(network: nn.Module, example: Tensor) -> nn.Module:
+def fold_batchnorm(network: nn.Module, example: Tensor, taps: Sequence[str] = ()) -> nn.Module:
     """A copy of `network` for inference, without the BatchNorm layers that can be folded away.
 
     One is folded if it has running statistics, and is the only reader of a convolution's or linear layer's
-    output. The graph is that of a pass over `example`, on which the result is checked too.
+    output. The graph is that of a pass over `example`, on which the result is checked too. The layers named
+    in `taps` keep their outputs, as the network does.
     """
     folded = unfreeze_statistics(copy.deepcopy(network)).eval()
-    pairs, expected = _foldable_pairs(folded, example)
+    pairs, expected = _foldable_pairs(folded, example, taps)
     for layer, norm in pairs:
         _absorb(layer, norm)
     folded = replace_layers(folded, {norm: _tail(norm) or nn.Identity() for _, norm in pairs}).eval()
     with torch.no_grad():
-        for before, after in zip(expected, _tensors(folded(example)), strict=True):
+        for before, after in zip(expected, _outputs(folded, example, taps), strict=True):
             tolerance = max(1e-2, 16 * torch.finfo(before.dtype).eps)
             require(
                 (before - after).float().norm() <= tolerance * before.float().norm(),
@@ -48,7 +51,9 @@ def fold_batchnorm(network: nn.Module, example: Tensor) -> nn.Module:
     return folded
 
 
-def _foldable_pairs(network: nn.Module, example: Tensor) -> tuple[list[tuple[Any, Any]], list[Tensor]]:
+def _foldable_pairs(
+    network: nn.Module, example: Tensor, taps: Sequence[str]
+) -> tuple[list[tuple[Any, Any]], list[Tensor]]:
     """(layer, BatchNorm) pairs, and the network's outputs. Autograd's graph tells who reads each output."""
     producers: dict[Any, nn.Module] = {}
     sources: dict[nn.Module, Any] = {}
@@ -71,9 +76,8 @@ def _foldable_pairs(network: nn.Module, example: Tensor) -> tuple[list[tuple[Any
         for norm in layers_with_statistics(network):
             if _tail(norm) is not None:
                 hooks.enter_context(norm.register_forward_pre_hook(note_input))
-        outputs = _tensors(
-            network(example.detach().clone().requires_grad_(example.is_floating_point()).clone())
-        )
+        traced = example.detach().clone().requires_grad_(example.is_floating_point()).clone()
+        outputs = _outputs(network, traced, taps)
     readers = _count_readers(outputs)
     pairs = [
         (producers[node], norm) for norm, node in sources.items() if node in producers and readers[node] == 1
@@ -125,5 +129,7 @@ def _tail(norm: nn.Module) -> nn.Sequential | None:
     return tail_of(norm) if isinstance(norm, _BatchNorm) else None
 
 
-def _tensors(output: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+def _outputs(network: nn.Module, example: Tensor, taps: Sequence[str]) -> list[Tensor]:
+    with tapped(network, taps) as seen:
+        leaves = tree_leaves([network(example), [seen[name] for name in taps]])
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]

@@ -4,14 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from packlight.errors import BrokenSealError, listing
 from packlight.networks.backbones import BackboneSpec
 from packlight.networks.state import State, assign, snapshot, state_of
 from packlight.pack.contents import Contents, PackedTask
 from packlight.pack.seal import compute_seals, verify_seals
-from packlight.packnet.masks import WeightMask
+from packlight.packnet.masks import WeightMasks
 from packlight.packnet.ownership import FREE, prunable_weights, uniform_owners
 from packlight.packnet.pruning import pruned_count, smallest
 
@@ -24,6 +24,7 @@ class Ledger:
         self.owners = uniform_owners(prunable_weights(backbone), FREE)
         self.shared: State = {}
         self.tasks: list[PackedTask] = []
+        self.prunings = 0
 
     @property
     def current(self) -> int:
@@ -41,20 +42,30 @@ class Ledger:
         if self.tasks:
             assign(self.backbone, self.shared | (self.tasks[-1].state if inherit_state else {}))
 
+    def set_owners(self, owners: State) -> None:
+        self.owners = snapshot(owners)
+
     @torch.no_grad()
     def prune(self, ratio: float) -> None:
-        """In each layer, zero and free that fraction of the current task's weights which is smallest."""
+        """Zero and free the current task's smallest weights, until `ratio` of each layer's share is free."""
         for key, weight in prunable_weights(self.backbone).items():
-            mine = self.owners[key] == self.current
-            freed = smallest(weight, mine, pruned_count(int(mine.count_nonzero()), ratio))
+            mine, free = self.owners[key] == self.current, int((self.owners[key] == FREE).count_nonzero())
+            count = pruned_count(int(mine.count_nonzero()) + free, ratio) - free
+            freed = smallest(weight, mine, max(count, 0))
             self.owners[key].masked_fill_(freed, FREE)
             weight.masked_fill_(freed.to(weight.device), 0)
+        self.prunings += 1
 
-    def masks(self) -> list[WeightMask]:
-        """A mask for each layer that holds anything but the current task's weights."""
-        trainable = {key: owners == self.current for key, owners in self.owners.items()}
+    def masks(self) -> WeightMasks:
+        """Masks for the layers that hold anything but the current task's weights."""
         weights = prunable_weights(self.backbone)
-        return [WeightMask(weights[key], mine) for key, mine in trainable.items() if not mine.all()]
+        layers = ((weights[key], owners == self.current) for key, owners in self.owners.items())
+        return WeightMasks((weight, mine) for weight, mine in layers if not mine.all())
+
+    def closed_layers(self) -> list[Tensor]:
+        """The prunable tensors in which the current task has no weight."""
+        weights = prunable_weights(self.backbone)
+        return [weights[key] for key, owners in self.owners.items() if not (owners == self.current).any()]
 
     def seal_task(self, task: PackedTask) -> None:
         """Finish the current task. It keeps its own copy of whatever differs from the shared tensors."""
@@ -95,3 +106,13 @@ class Ledger:
 
     def _departures(self) -> State:
         return {key: t for key, t in self._unprunable().items() if not torch.equal(t, self.shared[key])}
+
+
+def whole_pack(spec: BackboneSpec, backbone: nn.Module, tasks: list[PackedTask]) -> Contents:
+    """A pack whose tasks all run on the whole backbone as it is now. The first owns every weight."""
+    ledger = Ledger(spec, backbone)
+    ledger.open_task(inherit_state=False)
+    ledger.seal_task(tasks[0])
+    contents = replace(ledger.contents(), tasks=tasks)
+    seals = compute_seals(contents)
+    return replace(contents, tasks=[replace(t, seal=seal) for t, seal in zip(tasks, seals, strict=True)])

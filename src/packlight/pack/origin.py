@@ -7,7 +7,7 @@ from packlight.errors import listing, require
 from packlight.networks.backbones import BackboneSpec
 from packlight.networks.classifier import Preprocess
 from packlight.pack.pack import Pack
-from packlight.packnet.ownership import FREE
+from packlight.packnet.ownership import FREE, MAX_TASKS
 
 
 @dataclass(frozen=True)
@@ -50,16 +50,20 @@ class Origin:
         }
         return cls(**{**fields, **nested})
 
-    def adopts(self, tasks: dict[str, list[str]]) -> bool:
-        """Whether the first of these tasks is the pack's own, listed again to be pruned. Checks the rest."""
-        first, old = next(iter(tasks)), list(self.classes)
-        if not any(self.free) and old == [first]:
-            require(
-                tasks[first] == self.classes[first],
-                f"task {first!r} has the classes {listing(self.classes[first])} in the pack, and "
-                f"{listing(tasks[first])} in data.tasks. They must be the same, in the same order.",
-            )
-            return True
+    def hands_over(self, task: str, classes: list[str]) -> bool:
+        """Whether this is the one task of a full pack, listed again so that it can be pruned."""
+        if any(self.free) or list(self.classes) != [task]:
+            return False
+        require(
+            classes == self.classes[task],
+            f"task {task!r} has the classes {listing(self.classes[task])} in the pack, and "
+            f"{listing(classes)} in data.tasks. They must be the same, in the same order.",
+        )
+        return True
+
+    def check_room(self, tasks: list[str]) -> None:
+        """Refuse tasks that cannot be added to the pack."""
+        old = list(self.classes)
         cure = (
             f"List its task {old[0]!r} first in data.tasks, with its images, to prune and retrain it."
             if len(old) == 1
@@ -71,4 +75,4 @@ class Origin:
         require(
             not again, f"the pack already holds {listing(again)}. List only the new tasks, under new names."
         )
-        return False
+        require(len(old) + len(tasks) <= MAX_TASKS, f"a pack holds at most {MAX_TASKS} tasks.")

@@ -1,12 +1,14 @@
 """Magnitude pruning by exact count, and the ratios that share a network out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from packlight.errors import require
+
+_BLOCK = 1 << 20
 
 
 def pruned_count(candidates: int, ratio: float) -> int:
@@ -19,18 +21,33 @@ def smallest(weight: Tensor, candidates: Tensor, count: int) -> Tensor:
 
     Ties go by position in the logical order, so every rank, device and memory format agrees.
     """
+    chosen = torch.zeros_like(candidates)
     if count == 0:
-        return torch.zeros_like(candidates)
-    wide = torch.promote_types(weight.dtype, torch.float32)
-    magnitude = weight.detach().to("cpu", wide).abs().contiguous().numpy().reshape(-1)
-    eligible = candidates.numpy().reshape(-1)
-    ranked = magnitude[eligible]
+        return chosen
+    # By blocks of rows, so that the candidates' magnitudes are the only copy of a large layer.
+    rows = max(1, _BLOCK // weight[0].numel())
+    blocks = list(zip(weight.split(rows), candidates.split(rows), chosen.split(rows), strict=True))
+    ranked = np.empty(int(candidates.count_nonzero()), _magnitudes(weight[:1]).dtype)
+    filled = 0
+    for values, eligible, _ in blocks:
+        part = np.compress(eligible.numpy().reshape(-1), _magnitudes(values))
+        ranked[filled : filled + len(part)] = part
+        filled += len(part)
     ranked.partition(count - 1)
     threshold = ranked[count - 1]
-    chosen = eligible & (magnitude < threshold)
-    ties = np.flatnonzero(eligible & (magnitude == threshold))
-    chosen[ties[: count - np.count_nonzero(chosen)]] = True
-    return torch.from_numpy(chosen).view(weight.shape)
+    ties = count - np.count_nonzero(ranked[:count] < threshold)
+    for values, eligible, marks in blocks:
+        magnitude, allowed, flat = _magnitudes(values), eligible.numpy().reshape(-1), marks.view(-1).numpy()
+        flat[:] = allowed & (magnitude < threshold)
+        tied = np.flatnonzero(allowed & (magnitude == threshold))[:ties]
+        flat[tied] = True
+        ties -= len(tied)
+    return chosen
+
+
+def _magnitudes(values: Tensor) -> np.ndarray:
+    wide = torch.promote_types(values.dtype, torch.float32)
+    return values.detach().to("cpu", wide).abs().contiguous().numpy().reshape(-1)
 
 
 def task_ratios(setting: float | Sequence[float] | None, tasks: int, reserve: int) -> list[float]:
@@ -51,3 +68,24 @@ def first_starved(free: Sequence[int], ratios: Sequence[float]) -> int | None:
             return index
         free = [pruned_count(count, ratio) for count in free]
     return None
+
+
+def steps_due(steps: int, batch: int, batches: int) -> int:
+    """How many pruning steps come before this batch of retraining: one at once, and all by half way."""
+    half = batches // 2
+    return steps if batch >= half else 1 + (steps - 1) * batch // half
+
+
+def ratio_at_step(ratio: float, step: int, steps: int) -> float:
+    """The fraction pruned after `step` of `steps`, each of which takes the same share of what is left."""
+    return ratio if step == steps else 1 - (1 - ratio) ** (step / steps)
+
+
+def furthest_ratio(low: float, high: float, is_affordable: Callable[[float], bool]) -> float:
+    """`high`, or else the furthest affordable ratio that six bisections find, or else `low`."""
+    if is_affordable(high):
+        return high
+    for _ in range(6):
+        middle = (low + high) / 2
+        low, high = (middle, high) if is_affordable(middle) else (low, middle)
+    return low

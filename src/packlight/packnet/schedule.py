@@ -13,10 +13,13 @@ Decay = Literal["cosine", "linear", "constant", "step"]
 
 @dataclass(frozen=True)
 class Phase:
-    """A run of epochs on one task with one optimiser. It starts by pruning `prune` of the task's weights."""
+    """A run of epochs on one task with one optimiser. It prunes `prune` of the task's weights.
+
+    A `head` phase leaves the backbone alone. With `together`, those tasks train at once under one label.
+    """
 
     task: str
-    name: PhaseName
+    name: PhaseName | Literal["head"]
     epochs: int
     lr: float
     schedule: Decay = "cosine"
@@ -24,6 +27,11 @@ class Phase:
     optimizer: str = "torch.optim.SGD"
     optimizer_args: dict[str, Any] = field(default_factory=dict)
     prune: float = 0.0
+    together: tuple[str, ...] = ()
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        return self.together or (self.task,)
 
     def lr_at(self, epochs_in: float) -> float:
         """The learning rate after this many epochs of the phase, fractions included."""

@@ -1,45 +1,206 @@
-"""Figures of runs, for notebooks and docs. Each takes run folders by the label that they get."""
+"""Figures of runs, for the report, notebooks and docs."""
 
-import os
-from collections.abc import Mapping
+import textwrap
+from collections.abc import Sequence
+from typing import Any
 
-import pandas as pd
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
-from packlight.files import user_path
-from packlight.report import run_files
+from packlight.report import tables
+from packlight.report.runs import Run, by_label
+from packlight.report.text import printable
 
-Runs = Mapping[str, str | os.PathLike[str]]
+_TOP1 = "top-1 (%)"
+_MOMENT_STYLES = [
+    ("before pruning", "0.55", "s"),
+    ("after pruning", "C3", "v"),
+    ("after retraining", "C0", "o"),
+]
 
 
-def curves(run: str | os.PathLike[str]) -> pd.DataFrame:
-    """A run's metrics.csv: one row an epoch."""
-    return pd.read_csv(
-        user_path(run) / run_files.METRICS, converters={"task": lambda name: name.removeprefix("'")}
+def methods_figure(runs: Sequence[Run]) -> Figure:
+    """Mean top-1 and stored size, side by side. A bar is the mean, and a dot is one seed."""
+    groups = {label: group for label, group in by_label(runs).items() if group}
+    figure, (accuracy, size) = _panels(2, 4.5, 1.1 + 0.42 * len(groups))
+    for axes, key, scale, name in (
+        (accuracy, "mean_top1", 100, f"mean {_TOP1}"),
+        (size, "stored_bytes", 1e-6, "stored (MB)"),
+    ):
+        for row, group in enumerate(groups.values()):
+            values = [scale * (run.results[key] or 0) for run in group]
+            axes.barh(row, np.mean(values), color="C0" if axes is accuracy else "0.65", alpha=0.75)
+            axes.plot(
+                values, [row] * len(values), "k.", markersize=3 * (len(values) > 1 and axes is accuracy)
+            )
+            axes.annotate(
+                f"{np.mean(values):.1f}", (max(values), row), (4, 0), textcoords="offset points", va="center"
+            )
+        axes.margins(x=0.15)
+        axes.set_xlabel(name)
+    accuracy.set_yticks(range(len(groups)), [textwrap.fill(_text(label, 90), 45) for label in groups])
+    accuracy.invert_yaxis()
+    return figure
+
+
+def history_figure(run: Run) -> Figure:
+    """Each task's top-1 as later tasks are added."""
+    matrix = tables.accuracy_matrix(run)
+    figure, (axes,) = _panels(1, 9, 4)
+    for task, colour in zip(matrix, _colours(len(matrix.columns)), strict=True):
+        axes.plot(100 * matrix[task].to_numpy(), marker="o", markersize=4, color=colour)
+    _name_ticks(axes, matrix.index)
+    axes.set(xlabel="after task", ylabel=_TOP1)
+    _legend(figure, axes.lines, matrix.columns)
+    return figure
+
+
+def pruning_figure(run: Run) -> Figure:
+    """Each task's top-1 before pruning, after pruning and after retraining."""
+    tasks = {name: task for name, task in run.tasks.items() if "after_pruning" in task}
+    values = 100 * np.array([[task[moment] for moment in tables.MOMENTS] for task in tasks.values()])
+    figure, (axes,) = _panels(1, 9, 3.6)
+    places = np.arange(len(tasks))[:, None] + [-0.25, 0, 0.25]
+    axes.plot(places.T, values.T, color="0.8")
+    for x, y, (_, colour, marker) in zip(places.T, values.T, _MOMENT_STYLES, strict=True):
+        axes.plot(x, y, marker, color=colour)
+    _name_ticks(axes, list(tasks))
+    axes.set_ylabel(_TOP1)
+    _legend(figure, axes.lines[-3:], [name for name, _, _ in _MOMENT_STYLES])
+    return figure
+
+
+def ownership_figure(run: Run) -> Figure:
+    """The share of each layer that each task owns."""
+    counts = tables.ownership_table(run)
+    shares = 100 * counts.to_numpy() / counts.to_numpy().sum(1, keepdims=True)
+    figure, (axes,) = _panels(1, 9, 4)
+    edges, tops = np.arange(len(counts) + 1) - 0.5, shares.cumsum(1)
+    bands = [
+        axes.stairs(top, edges, baseline=top - share, fill=True, color=colour)
+        for top, share, colour in zip(tops.T, shares.T, [*_colours(len(run.tasks)), "0.92"], strict=True)
+    ]
+    _name_ticks(axes, [key.removesuffix(".weight") for key in counts.index])
+    axes.set(ylabel="share of the layer (%)", xlim=edges[[0, -1]], ylim=(0, 100))
+    _legend(figure, bands[::-1], counts.columns[::-1])
+    return figure
+
+
+def accuracy_figure(runs: Sequence[Run]) -> Figure:
+    """Validation top-1 over the steps of training: a line a run, or for one run a line a task."""
+    figure, (axes,) = _panels(1, 9, 3.6)
+    lines = (
+        [(run.label, run.curves()) for run in runs]
+        if len(runs) > 1
+        else [*runs[0].curves().groupby("task", sort=False)]
     )
-
-
-def accuracy_figure(runs: Runs) -> Figure:
-    """Validation top-1 over the steps of training."""
-    figure = Figure(figsize=(6, 3.6), layout="constrained")
-    axes = figure.subplots()
-    for label, run in runs.items():
-        rows = curves(run).dropna(subset="val_top1")
-        axes.plot(rows["step"], 100 * rows["val_top1"], label=label)
-    axes.set(xlabel="step", ylabel="top-1 (%)")
-    axes.legend()
+    for (_, rows), colour in zip(lines, _colours(len(lines)), strict=True):
+        rows = rows.reindex(columns=["step", "val_top1"]).dropna()
+        axes.plot(rows["step"], 100 * rows["val_top1"], marker=".", color=colour)
+    axes.set(xlabel="step", ylabel=_TOP1)
+    _legend(figure, axes.lines, [label for label, _ in lines])
     return figure
 
 
-def percentiles_figure(runs: Runs) -> Figure:
+def information_figure(run: Run) -> Figure:
+    """VID's estimate of the mutual information of each pair, over training."""
+    curves, prefix = run.curves().set_index("epoch"), "train_information_"
+    columns = [column for column in curves if column.startswith(prefix)]
+    figure, (axes,) = _panels(1, 9, 3.6)
+    axes.plot(curves[columns], marker=".")
+    axes.set(xlabel="epoch", ylabel="information (nats an element)")
+    _legend(figure, axes.lines, [column.removeprefix(prefix) for column in columns])
+    return figure
+
+
+def variance_figure(run: Run) -> Figure:
+    """The learnt variance of each of the teacher's channels: low where the student predicts it well."""
+    terms = [term for term in run.results["distillation"]["terms"] if term["variance"]]
+    figure, panels = _panels(len(terms), 9 / len(terms), 3.2)
+    for axes, term in zip(panels, terms, strict=True):
+        axes.plot(term["variance"], ".")
+        title = f"{term['teacher'] or 'logits'} from {term['student'] or 'features'}"
+        axes.set(xlabel="channel", yscale="log", title=_text(title))
+    panels[0].set_ylabel("variance")
+    return figure
+
+
+def percentiles_figure(runs: Sequence[Run]) -> Figure:
     """The percentiles that `BNReference` logged, a panel for each run."""
-    figure = Figure(figsize=(4 * len(runs), 3.6), layout="constrained")
-    panels = figure.subplots(ncols=len(runs), sharey=True, squeeze=False)[0]
-    for axes, (label, run) in zip(panels, runs.items(), strict=True):
-        rows = curves(run).set_index("step").filter(regex=r"^p[\d.]+_")
-        for column in rows:
-            axes.plot(rows[column], label=column.replace("_", " of ", 1))
-        axes.set(xlabel="step", title=label)
+    figure, panels = _panels(len(runs), 9 / len(runs), 3.6)
+    for axes, run in zip(panels, runs, strict=True):
+        rows = run.curves().set_index("step").filter(regex=r"^p[\d.]+_")
+        axes.plot(rows, marker=".")
+        axes.set(xlabel="step", title=_text(run.label))
     panels[0].set_ylabel("activation")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    _legend(figure, panels[-1].lines, [column.replace("_", " of ", 1) for column in rows])
     return figure
+
+
+def order_figure(runs: Sequence[Run]) -> Figure:
+    """Each task's top-1 by its place in the sequence. A whisker is the deviation over seeds."""
+    tasks = [*tables.order_table(runs).reset_index().groupby("task")]
+    figure, (axes,) = _panels(1, 7, 3.6)
+    for (_, rows), colour in zip(tasks, _colours(len(tasks)), strict=True):
+        axes.errorbar(
+            rows["place"],
+            100 * rows["top1"],
+            100 * rows["spread"].fillna(0),
+            marker="o",
+            color=colour,
+            capsize=3,
+        )
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(xlabel="place in the sequence", ylabel=_TOP1)
+    _legend(figure, axes.containers, [task for task, _ in tasks])
+    return figure
+
+
+def ratio_figure(runs: Sequence[Run]) -> Figure:
+    """Top-1 around pruning by the ratio pruned, as the mean over tasks and seeds."""
+    means = 100 * tables.ratio_table(runs).groupby("prune_ratio")[tables.MOMENTS].mean()
+    figure, (axes,) = _panels(1, 7, 3.6)
+    for moment, (_, colour, marker) in zip(tables.MOMENTS, _MOMENT_STYLES, strict=True):
+        axes.plot(100 * means.index, means[moment], marker=marker, color=colour)
+    axes.set(xlabel="weights pruned (%)", ylabel=_TOP1)
+    _legend(figure, axes.lines, [name for name, _, _ in _MOMENT_STYLES])
+    return figure
+
+
+def _panels(count: int, width: float, height: float) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(count * width, height), layout="constrained")
+    panels = list(figure.subplots(ncols=count, sharey=True, squeeze=False)[0])
+    for axes in panels:
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure, panels
+
+
+def _colours(count: int) -> list[Any]:
+    if count <= 20:
+        return [colormaps["tab20"](2 * index % 20 + index // 10) for index in range(count)]
+    return list(colormaps["turbo"](np.linspace(0, 1, count)))
+
+
+def _text(name: object, most: int = 40) -> str:
+    """A user's name as plain text: matplotlib would read what stands between two dollars as a formula."""
+    text = printable(str(name))
+    return (text if len(text) <= most else f"{text[: most // 2]}…{text[-(most // 2) :]}").replace("$", r"\$")
+
+
+def _name_ticks(axes: Axes, names: Any) -> None:
+    places = range(0, len(names), len(names) // 40 + 1)
+    labels = [_text(names[place], 24) for place in places]
+    slanted: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor", "fontsize": 8}
+    axes.set_xticks(places, labels, **(slanted if sum(map(len, labels)) > 50 else {}))
+
+
+def _legend(figure: Figure, handles: Any, names: Any) -> None:
+    if len(names) <= 42:  # More would leave no room for the plot.
+        columns, size = 1 + (len(names) - 1) // 14, 9 if len(names) <= 14 else 8
+        labels = [" " + _text(name, 36 // columns) for name in names]  # A leading underscore would hide one.
+        figure.legend(
+            list(handles), labels, loc="outside right upper", ncols=columns, frameon=False, fontsize=size
+        )

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,11 @@ METRICS = "metrics.csv"
 PACK = "pack.safetensors"
 RESULTS = "results.json"
 EVALUATION_RESULTS = {"val": "results-validate.json", "test": "results-test.json"}
+
+
+def task_pack(number: int, task: str) -> str:
+    """The pack of one task among many. The number keeps apart names that a file system would confuse."""
+    return f"packs/{number}-{re.sub(r'[^A-Za-z0-9_-]+', '_', task)[:60]}.safetensors"
 
 
 def write_results(path: Path, results: dict[str, Any]) -> None:

@@ -1,0 +1,29 @@
+"""Choices that depend on the machine, made once by the command line."""
+
+import ctypes
+import os
+import platform
+from typing import Any
+
+import torch
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+
+
+def has_bfloat16() -> bool:
+    """Whether this CPU has bfloat16 instructions. Without them, bfloat16 is slower than float32."""
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def default_precision(accelerator: Any) -> str:
+    """Mixed on a CPU that has the instructions. Elsewhere float32, until mixed has been tried on a GPU."""
+    on_cpu = accelerator == "cpu" or (accelerator == "auto" and not torch.accelerator.is_available())
+    return "bf16-mixed" if on_cpu and has_bfloat16() else "32-true"
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing activations back to the system after each step, only to fault them in again."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_MMAP_THRESHOLD, 32 << 20)  # Larger blocks stay apart, or they would fragment the heap.
+        mallopt(_TRIM_THRESHOLD, 1 << 30)

@@ -1,0 +1,156 @@
+"""What PackNet and its baselines share: their settings, and the network that a sequence starts from."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+from packlight.errors import require
+from packlight.files import user_path
+from packlight.modules.base import TaskModule
+from packlight.networks.backbones import Backbone, build_backbone
+from packlight.networks.classifier import Preprocess
+from packlight.networks.published_head import published_head
+from packlight.networks.state import assign
+from packlight.pack.file import load_pack
+from packlight.pack.origin import Origin
+from packlight.pack.pack import Pack, check_fits, check_import
+from packlight.packnet.ownership import MAX_TASKS
+from packlight.packnet.schedule import Decay, Phase
+
+
+class SequenceModule(TaskModule):
+    """A method for many tasks. All of them take PackNet's settings, so that one config serves each."""
+
+    def __init__(
+        self,
+        *,
+        retrain_epochs: int = 4,
+        retrain_lr: float | list[float] | None = None,
+        retrain_schedule: Decay | None = None,
+        prune_ratio: float | list[float] | None = None,
+        prune_steps: int = 1,
+        accuracy_budget: float | None = None,
+        reserve: int = 1,
+        norm: Literal["frozen", "per_task"] | None = None,
+        pretrained_head: bool = False,
+        pack: str | None = None,
+        allow_import: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """A method for many tasks. The baselines do not prune, and ignore the settings for it and `norm`.
+
+        Args:
+            retrain_epochs: The epochs of each task after its pruning. A baseline adds them to epochs.
+            retrain_lr: The learning rate at the start of retraining: one, or one a task. Null is half of lr.
+            retrain_schedule: How that rate falls. Null is as schedule.
+            prune_ratio: The fraction of a task's weights to free again: one for every task, the last too,
+                or one a task. 0 leaves a task unpruned. Null gives all tasks equal shares.
+            prune_steps: Reach that ratio in this many steps, over the first half of retraining.
+            accuracy_budget: Prune only as far as top-1 on held-out training images falls by at most this,
+                such as 0.01. prune_ratio is then the limit, and null is 0.99.
+            reserve: With equal shares, how many to keep free for tasks that are added later.
+            norm: What becomes of BatchNorm, biases and all else that is not a prunable weight. frozen keeps
+                the first task's, as published. per_task keeps a copy for each task, and is more accurate.
+                Null is frozen, or the setting of the pack that is added to.
+            pretrained_head: The first task is the one that the pretrained network was trained on. It keeps
+                that network's head, and skips its training phase.
+            pack: An existing pack to add these tasks to. It stays as it is, and a new one is written.
+            allow_import: Let that pack import the factory that it names as its backbone.
+        """
+        super().__init__(**kwargs)
+        require(reserve >= 0, f"reserve must be 0 or more, not {reserve}.")
+        require(norm in (None, "frozen", "per_task"), f"norm must be frozen or per_task, not {norm!r}.")
+        require(prune_steps >= 1, f"prune_steps must be 1 or more, not {prune_steps}.")
+        require(
+            accuracy_budget is None or 0 <= accuracy_budget < 1,
+            f"accuracy_budget is a fraction from 0 to below 1, so a point is 0.01. It is {accuracy_budget}.",
+        )
+        require(
+            not pretrained_head or (self.pretrained and pack is None),
+            "pretrained_head needs `pretrained: true`, and no pack.",
+        )
+        self.retrain_epochs, self.retrain_lr = retrain_epochs, retrain_lr
+        self.retrain_schedule, self.pretrained_head = retrain_schedule, pretrained_head
+        self.prune_ratio, self.prune_steps, self.accuracy_budget = prune_ratio, prune_steps, accuracy_budget
+        self.reserve, self.pack_path, self.allow_import = reserve, pack, allow_import
+        self.norm: str | None = norm
+        self.origin: Origin | None = None
+        self._old_pack: Pack | None = None
+
+    def expect_checkpoint(self, saved: dict[str, Any]) -> None:
+        origin = saved.get("origin")
+        if origin and self.pack_path and origin["path"] == str(user_path(self.pack_path)):
+            self.origin = Origin.from_dict(origin)
+
+    def build(self, training: bool) -> tuple[Backbone, Preprocess]:
+        if self.pack_path is None:
+            return super().build(training)
+        if self.origin is None:
+            self._old_pack = load_pack(self.pack_path)
+            self.origin = Origin.of(self._old_pack, str(user_path(self.pack_path)))
+        spec, size = self.origin.spec, self.data.image_size or self.origin.preprocess.size
+        require(
+            self.backbone_name in (None, spec.name) and {**spec.args, **self.backbone_args} == spec.args,
+            f"the pack's backbone is {spec.name!r} with the arguments {spec.args}, and the config names "
+            "another. Leave backbone and backbone_args out.",
+        )
+        check_import(spec, self.allow_import or self.backbone_name == spec.name)
+        self.pretrained = self.pretrained or self.origin.pretrained
+        return build_backbone(spec, size), replace(self.origin.preprocess, size=size)
+
+    def comes_trained(self, task: str) -> bool:
+        """Whether the network that the run starts from has learnt this task, head and all."""
+        first, listed = next(iter(self.data.tasks.items()))
+        return task == first and (
+            self.pretrained_head or (self.origin is not None and self.origin.hands_over(task, listed.classes))
+        )
+
+    def train_and_retrain(self, task: str, gently: float) -> tuple[Phase, Phase]:
+        """A task's two phases as the settings describe them. `gently` scales SGD's default rate."""
+        tasks = list(self.data.tasks)
+        require(len(tasks) <= MAX_TASKS, f"a pack holds at most {MAX_TASKS} tasks.")
+        train = self.recipe.phase(tasks, task, "train", gently)
+        retrain = self.recipe.phase(
+            tasks,
+            task,
+            "retrain",
+            gently / 2,
+            epochs=self.retrain_epochs,
+            lr=train.lr / 2 if self.retrain_lr is None else self.retrain_lr,
+            schedule=self.retrain_schedule or train.schedule,
+            optimizer=train.optimizer,
+            optimizer_args=train.optimizer_args,
+        )
+        if self.comes_trained(task):
+            return replace(train, epochs=0), retrain
+        require(train.epochs, f"task {task!r} has 0 training epochs: set epochs to 1 or more.")
+        return train, retrain
+
+    def prepare_method(self, training: bool) -> None:
+        first, task = next(iter(self.data.tasks.items()))
+        if self.pretrained_head and training:
+            head = published_head(self.spec, self.preprocess.size, self.features, task.classes)
+            assign(self.head(first), head)
+        if self.origin:
+            require(
+                self.origin.dtype == str(self.dtype),
+                f"the pack's weights are {self.origin.dtype}, and this trainer.precision would make them "
+                f"{self.dtype}. Use the precision that the pack was trained in, or a mixed one for float32.",
+            )
+        if self._old_pack:
+            self.start_from(self._old_pack)
+            self._old_pack = None
+
+    def start_from(self, pack: Pack) -> None:
+        """Take over the network of the pack's last task."""
+        last = pack.tasks[-1]
+        check_fits(self.backbone, pack.contents)
+        assign(self.backbone, pack.state(last))
+        if self.comes_trained(last):
+            assign(self.head(last), pack.task(last).head)
+
+    def identity(self) -> dict[str, Any]:
+        return {**super().identity(), "pack": self.origin and self.origin.seal}
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["packlight"]["origin"] = self.origin and self.origin.to_dict()

@@ -1,0 +1,132 @@
+"""What makes a run faster must leave its results as they were. The speed itself is for benchmarks/."""
+
+import pytest
+import torch
+import yaml
+from support import (
+    DROPOUT_NET,
+    TASKS,
+    WITNESS,
+    cli,
+    fit,
+    fit_args,
+    logits,
+    pack_bytes,
+    refusal,
+    results,
+    witnessed_logits,
+)
+from torch._dynamo.testing import CompileCounter
+
+from packlight.cli import hardware
+from packlight.modules.optimizers import build_optimizer
+from packlight.modules.packnet_task import PackNetTask
+from packlight.packnet.schedule import Phase
+
+
+def holds_old_tasks(run):
+    return all(torch.equal(logits(run, task), witnessed_logits(run, task)) for task in "abc")
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """torch.compile traces as it always does, and a counter stands in for the code generator."""
+    counter, real = CompileCounter(), torch.compile
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", lambda network, mode: real(network, backend=counter))
+    return counter
+
+
+@pytest.mark.parametrize(("norm", "graphs"), [("per_task", 1), ("frozen", 2)])
+def test_compiling_happens_once_for_each_state_of_the_norm_and_not_for_each_task(norm, graphs, compilations):
+    settings = {"model.norm": norm, "data.batch_size": 14}
+    assert pack_bytes(fit("compiled", {**settings, "model.compile": True})) == pack_bytes(
+        fit("eager", settings)
+    )
+    assert compilations.frame_count == graphs
+
+
+def test_a_compiled_student_gets_its_taps(digits_run, compilations):
+    teacher = {"model.teacher": digits_run / "pack.safetensors", "model.teacher_task": "a"}
+    settings = {"model": "VIDStudent", "data.tasks": TASKS[:1], **teacher}
+    assert pack_bytes(fit("compiled", {**settings, "model.compile": True})) == pack_bytes(
+        fit("eager", settings)
+    )
+    assert 1 <= compilations.frame_count <= 2
+
+
+@pytest.mark.slow
+def test_generated_code_holds_old_tasks():
+    assert holds_old_tasks(fit("run", {**WITNESS, "model.compile": True}))
+
+
+@pytest.mark.parametrize("name", ["SGD", "AdamW"])
+def test_fused_steps_are_the_plain_ones_even_if_a_gradient_comes_late(name):
+    ends = []
+    for args in ({}, {"fused": False}):
+        torch.manual_seed(0)
+        parameters = [
+            torch.nn.Parameter(torch.randn(4, 3, 3, 3).to(memory_format=torch.channels_last)) for _ in "ab"
+        ]
+        optimizer = build_optimizer(
+            Phase("t", "train", 1, 0.1, optimizer=name, optimizer_args=args), parameters
+        )
+        assert optimizer.defaults["fused"] == (not args)
+        for used in (1, 2, 2):
+            optimizer.zero_grad()
+            sum(parameter.sin().sum() for parameter in parameters[:used]).backward()
+            optimizer.step()
+        ends.append(parameters)
+    torch.testing.assert_close(*ends)
+
+
+def test_wholly_frozen_parameters_get_no_gradient(monkeypatch):
+    seen = {}
+
+    def note(module, optimizer):
+        seen[module.phase.task] = {key for key, p in module.backbone.named_parameters() if p.grad is not None}
+
+    monkeypatch.setattr(PackNetTask, "on_before_optimizer_step", note)
+    fit("run", {"model.prune_ratio": [0.002, 0], "data.tasks": TASKS[:2]})  # It frees none of block1's 216.
+    assert seen["b"] == {"block2.conv.weight", "block3.conv.weight"}
+    assert len(seen["a"]) == 9
+
+
+@pytest.mark.parametrize(("capable", "precision"), [(True, "bf16-mixed"), (False, "32-true")])
+def test_precision_follows_the_hardware_and_stays_on_resuming(capable, precision, monkeypatch):
+    monkeypatch.setattr(hardware, "has_bfloat16", lambda: capable)
+    run = fit("run", {"trainer.precision": ..., "trainer.max_epochs": 2})
+    assert yaml.safe_load((run / "config.yaml").read_text())["trainer"]["precision"] == precision
+    monkeypatch.setattr(hardware, "has_bfloat16", lambda: not capable)
+    fit("run", {"trainer.precision": ..., "ckpt_path": "run/last.ckpt"})
+    assert pack_bytes(run) == pack_bytes(fit("told", {"trainer.precision": precision}))
+
+
+def test_images_on_the_device_give_the_same_pack(digits_run, capsys):
+    assert pack_bytes(fit("run", {"data.on_device": True})) == pack_bytes(digits_run)
+    assert "raise data.memory_gb" in refusal(
+        capsys, *fit_args("x", {"data.on_device": True, "data.memory_gb": 0})
+    )
+    assert "needs a CUDA device" in refusal(capsys, *fit_args("x", {"model.cuda_graphs": True}))
+
+
+FUSED = {"model.optimizer_args": {"fused": True}}
+GPU_CASES = {
+    "fused-fp16": {**FUSED, "trainer.precision": "16-mixed"},
+    "fused-adamw-bf16": {**FUSED, "model.optimizer": "AdamW", "trainer.precision": "bf16-mixed"},
+    "on-device": {"data.on_device": True, **DROPOUT_NET},
+    "compile": {"model.compile": True},
+    "graphs": {"model.cuda_graphs": True, "data.on_device": True},
+}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("case", GPU_CASES)
+def test_a_gpu_run_learns_holds_old_tasks_and_resumes(case):
+    settings = {**WITNESS, **GPU_CASES[case], "trainer.accelerator": "cuda", "trainer.deterministic": True}
+    fit("run", {**settings, "trainer.max_epochs": 4})
+    assert cli("fit", "--ckpt_path", "run/last.ckpt") == 0
+    assert holds_old_tasks("run")
+    assert results("run")["mean_top1"] > 0.45
+    if case not in ("compile", "graphs"):  # Generated kernels may differ from one process to the next.
+        assert pack_bytes("run") == pack_bytes(fit("whole", settings))
