@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint notebook
+.PHONY: demo test lint notebook bench
 
 demo: .venv/installed
 	$(BIN)/packlight fit
@@ -17,6 +17,12 @@ lint: .venv/installed
 notebook: .venv/installed
 	$(BIN)/pip install -q -e ".[notebooks]"
 	$(BIN)/jupyter lab notebooks
+
+bench: .venv/installed
+	$(BIN)/pip install -q -e ".[bench]"
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/inference.py
+	$(BIN)/python benchmarks/memory.py
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -48,6 +48,7 @@ if __name__ == "__main__":
             # A tiny network, so that the data path is what is measured.
             model = ["--model=Classifier", "--model.epochs=1", '--model.backbone_args={"widths": [4]}']
             data = [f"--data.tasks={json.dumps([{'name': 't', 'root': str(root)}])}", "--data.memory_gb=0"]
+            data += ["--data.disk_gb=0"]
             measure(f"{images:,} streamed images", Path(scratch, f"run{images}"), *model, *data)
         for count in (5, 50):
             tasks = [{"name": f"t{n}", "source": "digits", "per_class": 10} for n in range(count)]
