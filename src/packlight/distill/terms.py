@@ -60,9 +60,8 @@ class PairTerm(nn.Module):
                 parts.append(nn.ConvTranspose2d(width, width, 4, stride=2, padding=1, bias=False))
                 side *= 2
         parts += [nn.Conv2d(width, width, 1, bias=False) for _ in range(layers - len(parts))]
-        for (
-            part
-        ) in parts:  # torch's default shrinks the signal at each layer, and there is no norm to undo it.
+        # torch's default shrinks the signal at each layer, and there is no norm to undo it.
+        for part in parts:
             nn.init.kaiming_normal_(part.weight, nonlinearity="linear" if part is parts[-1] else "relu")
         return nn.Sequential(*[layer for part in parts for layer in (nn.ReLU(inplace=True), part)][1:])
 

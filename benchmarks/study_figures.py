@@ -1,0 +1,18 @@
+"""Draw the figures of docs/studies.md from the studies' folders."""
+
+import argparse
+from pathlib import Path
+
+from packlight.report.figures import order_figure, ratio_figure
+from packlight.report.runs import load_runs
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", type=Path, help="the folder that holds order/ and ratio/")
+    runs = parser.parse_args().runs
+    figures = {
+        "order": order_figure(load_runs(runs / "order")),
+        "ratio": ratio_figure(load_runs(runs / "ratio")),
+    }
+    for name, figure in figures.items():
+        figure.savefig(Path(__file__).parent.parent / f"docs/figures/{name}.png")
