@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import nn
+from torchvision.models import vgg
 
 import packlight
 from packlight.callbacks.sequence import BoundaryCallback
@@ -135,7 +136,8 @@ class Witness(BoundaryCallback):
     """Saves the live backbone and head at the end of each task, on each rank, apart from any pack."""
 
     def on_task_end(self, module, task):
-        seen = {"backbone": module.backbone.state_dict(), "head": module.head(task).state_dict()}
+        head = module.head(module.phase.tasks[-1])
+        seen = {"backbone": module.backbone.state_dict(), "head": head.state_dict()}
         if hasattr(module, "ledger"):
             seen["owners"] = module.ledger.owners
         torch.save(seen, Path(module.trainer.default_root_dir, f"{task}-rank{module.global_rank}.pt"))
@@ -171,6 +173,20 @@ def dropout_net():
 
 
 DROPOUT_NET = {"model.backbone": "support.dropout_net", "model.backbone_args": ...}
+
+
+def slim_vgg16(batch_norm=False):
+    """torchvision's VGG-16 with narrow linear layers. The real ones make each checkpoint a gigabyte."""
+    features = vgg.make_layers(vgg.cfgs["D"], batch_norm)
+    for layer in features:
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight)
+    hidden = nn.Sequential(nn.Flatten(), nn.Linear(512, 64), nn.ReLU(), nn.Dropout())
+    return nn.Sequential(features, hidden, nn.Linear(64, 10))
+
+
+def slim_vgg16_bn():
+    return slim_vgg16(batch_norm=True)
 
 
 def random_pack(path, seed=0, tasks=3, spec=None, size=8, per_task=True, dtype=torch.float32):

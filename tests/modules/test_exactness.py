@@ -132,8 +132,10 @@ def test_the_optimizer_never_sees_a_gradient_of_a_held_weight(monkeypatch):
 @pytest.mark.parametrize(
     ("backbone", "norm"),
     [
-        ("torchvision.models.vgg16", "frozen"),
-        ("torchvision.models.vgg16_bn", "per_task"),
+        pytest.param("torchvision.models.vgg16", "frozen", marks=pytest.mark.slow),
+        pytest.param("torchvision.models.vgg16_bn", "per_task", marks=pytest.mark.slow),
+        ("support.slim_vgg16", "frozen"),
+        ("support.slim_vgg16_bn", "per_task"),
         ("resnet50", "frozen"),
         ("densenet121", "frozen"),
         ("mobilenetv3_small_050", "per_task"),
@@ -148,7 +150,7 @@ def test_published_backbones(backbone, norm, tmp_path):
         "model.overrides": [{"task": "a", "phase": "retrain", "epochs": 0}],
         "model.prune_ratio": [0.5, 0],
     }
-    if "vgg" in backbone:  # Each epoch writes a checkpoint of a gigabyte.
+    if "models.vgg" in backbone:  # Each epoch writes a checkpoint of a gigabyte.
         short["model.retrain_epochs"] = 0
     run = fit("run", {**WITNESS, **settings, **small, **short})
     assert torch.equal(logits(run, "a", 32), witnessed_logits(run, "a", 32))

@@ -409,8 +409,8 @@ class TaskModule(LightningModule):
         for top in ("top1", "top5"):
             if values := [task[top] for task in self.scores.values() if task[top] is not None]:
                 means[f"{split}_{top}"] = sum(values) / len(values)
-        to_loggers = self.trainer.state.fn != "fit" and bool(self.loggers)  # In fit, curves go by task.
-        self.log_dict(means, logger=to_loggers)
+        # In fit, curves go by task. Elsewhere None is True, without its warning when there is no logger.
+        self.log_dict(means, logger=False if self.trainer.state.fn == "fit" else None)
         return means
 
     # Checkpoints.
