@@ -102,15 +102,12 @@ class TrainingCLI(LightningCLI):
             args=[command, *inherited, *inline_configs(args)],
         )
 
-    @staticmethod
-    def subcommands() -> dict[str, set[str]]:
-        hidden = {"model", "datamodule", "weights_only"}
-        evaluation = hidden | {"dataloaders", "verbose"}
-        return {
-            "fit": hidden | {"train_dataloaders", "val_dataloaders"},
-            "validate": evaluation,
-            "test": evaluation,
-        }
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        """Only the one that was asked for: a parser is slow to build."""
+        hidden = (
+            {"train_dataloaders", "val_dataloaders"} if self.command == "fit" else {"dataloaders", "verbose"}
+        )
+        return {self.command: {"model", "datamodule", "weights_only", *hidden}}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.set_defaults({"model": {"class_path": "packlight.PackNetTask"}})
