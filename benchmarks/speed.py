@@ -19,6 +19,9 @@ from loops import BareStep, Case, UsualLoop
 from timing import DEVICE, alternate, header, now, quiet_fit, row, seconds
 
 from packlight.cli.hardware import keep_freed_memory
+from packlight.distill.losses import mutual_information, vid_loss
+from packlight.distill.terms import VIDTerm
+from packlight.networks.taps import Survey
 
 CONVNET = Case("convnet", 32, steps=50)
 LARGE = (
@@ -117,6 +120,32 @@ def vid(case: Case, scratch: Path) -> None:
     row("torchdistill's VID step over ours", case, Turns.ratios("peer", "steps"))
 
 
+def vid_profile(case: Case, _: Path) -> None:
+    """What VID adds to a step, forward and backward, in shares of the step without it."""
+    if case != CONVNET:
+        return
+    bare = BareStep(case).with_teacher()
+    survey = Survey(bare.network[0], bare.images, "student")
+    pairs = []
+    for shape in map(survey.shape, PAIRED[case.backbone]):
+        maps = torch.rand(case.batch, *shape, device=DEVICE).contiguous(memory_format=torch.channels_last)
+        term = VIDTerm(shape, shape).to(DEVICE, memory_format=torch.channels_last)
+        pairs.append((term, maps, maps.clone().requires_grad_()))
+
+    def means() -> None:
+        for term, teacher, student in pairs:
+            term.mean(student).backward(teacher)
+
+    def losses() -> None:
+        for term, teacher, student in pairs:
+            loss = vid_loss(teacher, student, term.variance())
+            loss.backward()
+            mutual_information(teacher, loss.detach())
+
+    for name, work in (("mean networks", means), ("losses and information", losses)):
+        row(f"VID's {name} over teacher forward plus student step", case, alternate(work, bare, 21)[1:])
+
+
 def avalanche(case: Case, scratch: Path) -> None:
     """Two tasks of 4 + 2 epochs in float32, from reading the files to the last score."""
     if case != CONVNET:
@@ -142,7 +171,7 @@ def compiling(case: Case, _: Path) -> None:
         row("Compiled step over the eager step", case, alternate(fast, eager, case.steps + 1)[1:])
 
 
-PARTS = {part.__name__: part for part in (masks, fit, vid, avalanche, compiling)}
+PARTS = {part.__name__: part for part in (masks, fit, vid, vid_profile, avalanche, compiling)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
