@@ -45,9 +45,7 @@ STUDIES: dict[str, tuple[str, str | None, dict[str, list[dict[str, str]]]]] = {
             "attention": [{**losses, **ALL_BLOCKS} for losses in each("attention", 100, 1000, 10000)],
             "vid": each("vid", 10, 30, 100),
             "vid_lp": each("vid_lp", 3, 30, 300),
-            "combined": weighted(
-                {"vid": 30, "kd": 1}, {"vid": 30, "kd": 4}, {"vid": 100, "kd": 16}, {"vid": 10, "kd": 4}
-            ),
+            "combined": weighted({"vid": 30, "kd": 1}, {"vid": 30, "kd": 4}, {"vid": 100, "kd": 16}),
         },
     ),
     "mlp": ("cifar10-mlp", "cifar10-teacher", UNTUNED),
