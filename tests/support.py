@@ -1,5 +1,6 @@
 """Small runs through the real command line, and the files that they need."""
 
+import copy
 import json
 import os
 import subprocess
@@ -17,11 +18,14 @@ from packlight.callbacks.sequence import BoundaryCallback
 from packlight.cli.main import main
 from packlight.data.images import square_pixels
 from packlight.networks.backbones import BackboneSpec, build_backbone, sized
+from packlight.networks.builtin import convnet
 from packlight.networks.classifier import Preprocess, Standardise, classifier
 from packlight.networks.state import snapshot, state_of
+from packlight.pack.bits import to_bits
 from packlight.pack.contents import PackedTask
 from packlight.pack.file import save_pack
 from packlight.pack.ledger import Ledger
+from packlight.seeds import seeded
 
 ROOT = Path(__file__).parent.parent
 CONFIGS = ROOT / "configs"
@@ -41,6 +45,7 @@ SMALL = {
     "trainer.precision": "32-true",
     "trainer.enable_progress_bar": False,
 }
+PACK_KINDS = ["owned", "masked", "base"]
 TWO_RANKS = {"trainer.devices": 2, "trainer.strategy": "ddp"}
 
 
@@ -140,6 +145,11 @@ class Witness(BoundaryCallback):
         seen = {"backbone": module.backbone.state_dict(), "head": head.state_dict()}
         if hasattr(module, "ledger"):
             seen["owners"] = module.ledger.owners
+        if getattr(module, "mask_scores", None):
+            for key, scores in module.mask_scores.layers():
+                for name, tensor in module.backbone.state_dict(keep_vars=True).items():  # Tied ones too.
+                    if tensor is module.backbone.get_parameter(key):
+                        seen["backbone"][name] = tensor.detach() * (scores >= 0)
         torch.save(seen, Path(module.trainer.default_root_dir, f"{task}-rank{module.global_rank}.pt"))
 
 
@@ -154,6 +164,12 @@ def witnessed_logits(folder, task, size=8):
     network.backbone.load_state_dict(seen["backbone"])
     network.head.load_state_dict(seen["head"])
     return network(probe(size))
+
+
+def unchanged(folder, size=8):
+    """For each task, whether the pack gives the logits that its live network gave when it was finished."""
+    tasks = pack_of(folder).tasks
+    return [torch.equal(logits(folder, task, size), witnessed_logits(folder, task, size)) for task in tasks]
 
 
 def dropout_net():
@@ -175,6 +191,23 @@ def dropout_net():
 DROPOUT_NET = {"model.backbone": "support.dropout_net", "model.backbone_args": ...}
 
 
+def published_net(pretrained=False, awkward=False):
+    """A stand-in for a download: its pretrained weights and statistics are the same every time."""
+    with seeded("published" if pretrained else "blank"):
+        network = dropout_net() if awkward else convnet(widths=WIDTHS)
+        for _ in range(30 * pretrained):
+            network(torch.randn(8, 3, 8, 8))
+    return network
+
+
+ON_A_BASE = {
+    "model.backbone": "support.published_net",
+    "model.backbone_args": ...,
+    "model.pretrained": True,
+    "model.retrain_epochs": ...,
+}
+
+
 def slim_vgg16(batch_norm=False):
     """torchvision's VGG-16 with narrow linear layers. The real ones make each checkpoint a gigabyte."""
     features = vgg.make_layers(vgg.cfgs["D"], batch_norm)
@@ -189,13 +222,18 @@ def slim_vgg16_bn():
     return slim_vgg16(batch_norm=True)
 
 
-def random_pack(path, seed=0, tasks=3, spec=None, size=8, per_task=True, dtype=torch.float32):
-    """Write a pack of random weights. Returns each task's logits, taken live when the task was sealed."""
+def random_pack(path, seed=0, tasks=3, spec=None, size=8, per_task=True, dtype=torch.float32, kind="owned"):
+    """Write a pack of random weights. Returns each task's logits, taken live when the task was sealed.
+
+    With the kind "masked" its tasks have masks too, and with "base" they have masks over a base.
+    """
     torch.manual_seed(seed)
     built = build_backbone(sized(spec or BackboneSpec("convnet", {"widths": [3, 5]}), size), size)
     backbone, expected = built.network.to(dtype).eval(), {}
     ledger, preprocess = Ledger(built.spec, backbone), Preprocess(size, size)
     standardise = Standardise(preprocess.mean, preprocess.std).to(dtype)
+    if kind == "base":
+        ledger.keep_as_base()
     for number in range(tasks):
         ledger.open_task(inherit_state=per_task)
         for key, tensor in state_of(backbone).items():
@@ -204,11 +242,20 @@ def random_pack(path, seed=0, tasks=3, spec=None, size=8, per_task=True, dtype=t
                 tensor.data = torch.where(ledger.owners[key] == ledger.current, fresh, tensor.data)
             elif tensor.is_floating_point() and (per_task or not number):
                 tensor.data.add_(torch.rand_like(tensor), alpha=0.1)
-        ledger.prune(0.5 + 0.3 * float(torch.rand(())))
+        if kind != "base":
+            ledger.prune(0.5 + 0.3 * float(torch.rand(())))
+        off = (
+            {}
+            if kind == "owned"
+            else {k: m & (torch.rand(m.shape) < 0.3) for k, m in ledger.maskable().items()}
+        )
         head, name = nn.Linear(built.features, 2 + number, dtype=dtype), f"täsk {number}"
         classes = [f"class {index}" for index in range(2 + number)]
-        ledger.seal_task(PackedTask(name, classes, preprocess, snapshot(state_of(head))))
+        masks, live = {key: to_bits(flags) for key, flags in off.items()}, copy.deepcopy(backbone)
+        ledger.seal_task(PackedTask(name, classes, preprocess, snapshot(state_of(head)), masks=masks))
         with torch.no_grad():
-            expected[name] = classifier(standardise, backbone, head)(probe(size))
+            for key, flags in off.items():
+                live.get_parameter(key)[flags] = 0
+            expected[name] = classifier(standardise, live, head)(probe(size))
     save_pack(ledger.contents(), Path(path))
     return expected

@@ -20,9 +20,10 @@ class DivergedError(PacklightError):
 
     def __str__(self) -> str:
         return (
-            f"task {self.args[0]!r} diverged: its loss or its logits are NaN or infinite. Lower --model.lr, "
-            "keep --model.clip_norm at 1, or use a wider --trainer.precision. Finished tasks are safe in "
-            "the run's pack, and --ckpt_path with the run's last.ckpt continues from the last sound epoch."
+            f"task {self.args[0]!r} diverged: its loss or its logits are NaN or infinite. Lower --model.lr "
+            "(on a base, --model.norm_lr too), keep --model.clip_norm at 1, or use a wider "
+            "--trainer.precision. Finished tasks are safe in the run's pack, and --ckpt_path with the run's "
+            "last.ckpt continues from the last sound epoch."
         )
 
 

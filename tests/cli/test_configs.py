@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import yaml
 from support import CONFIGS, cli, pack_of, refusal, results, write_images
 
 CONFIG = """\
@@ -38,6 +39,28 @@ def test_configs_as_people_save_them(encoding, newline):
     assert cli("test", "--ckpt_path", "~/run/last.ckpt") == 0
     assert cli("fit", "--config", "~/run/config.yaml", "--trainer.default_root_dir", "again") == 0
     assert pack_of("again").task("1.10").seal == pack_of("home/run").task("1.10").seal
+
+
+@pytest.mark.parametrize("as_file", [False, True])
+def test_a_later_list_replaces_an_earlier_one_of_the_same_length(as_file, capsys):
+    first = {"overrides": "[{task: a, lr: 0.5}]", "tasks": "[{name: a, source: digits, per_class: 2}]"}
+    later = {"overrides": "[{epochs: 3}]", "tasks": "[{name: b, root: images}]"}
+    text = "model: {{init_args: {{overrides: {overrides}}}}}\ndata: {{tasks: {tasks}}}"
+    Path("first.yaml").write_text(text.format(**first))
+    Path("later.yaml").write_text(text.format(**later))
+    flags = ["--model.overrides", later["overrides"], "--data.tasks", later["tasks"]]
+    with pytest.raises(SystemExit):
+        cli(
+            "fit",
+            "--config",
+            "first.yaml",
+            *(["--config", "later.yaml"] if as_file else flags),
+            "--print_config",
+        )
+    config = yaml.safe_load(capsys.readouterr().out)
+    (task,), (override,) = config["data"]["tasks"], config["model"]["init_args"]["overrides"]
+    assert {k: v for k, v in task.items() if v} == {"name": "b", "source": "folder", "root": "images"}
+    assert {k: v for k, v in override.items() if v} == {"epochs": 3}
 
 
 @pytest.mark.parametrize("name", ["2024", "007", "1e3", "yes", "a: b", "[x]", "$(ls)"])

@@ -84,6 +84,22 @@ def test_a_full_pack_is_refused_with_a_cure(capsys):
     error = refusal(capsys, *fit_args("new", {**LATER, "data.tasks": NEW}))
     assert "is full" in error
     assert "model.reserve" in error
+    assert "model.masks true" in error
+
+
+@pytest.mark.parametrize("start", [{"model.reserve": 0}, {"model": "Classifier", "data.tasks": TASKS[1:2]}])
+def test_a_full_pack_takes_new_tasks_with_masks(start):
+    old = fit("old", start)
+    new = fit("new", {**LATER, "model.masks": True, "model.mask_lr": 0.2, "data.tasks": NEW})
+    newer = fit(
+        "newer", {**LATER, "model.pack": "new/pack.safetensors", "data.tasks": [{**NEW[0], "name": "z"}]}
+    )
+    assert all(torch.equal(logits(old, task), logits(newer, task)) for task in pack_of(old).tasks)
+    assert torch.equal(logits(new, "new"), logits(newer, "new"))
+    for name in ("new", "z"):
+        task = results(newer)["tasks"][name]
+        assert task["weights_owned"] == 0 < task["weights_masked"]
+    assert results(new)["tasks"]["new"]["top1"] > 0.6
 
 
 def test_a_factory_is_imported_only_with_leave(capsys):

@@ -14,6 +14,7 @@ from support import (
     pack_of,
     refusal,
     results,
+    unchanged,
     witnessed_logits,
 )
 
@@ -39,11 +40,6 @@ OPTIMIZERS = [
     for name in torch.optim.__all__
     if name[0].isupper() and name not in ("Optimizer", "SparseAdam", "SGD", "AdamW")
 ]
-
-
-def unchanged(folder, size=8):
-    tasks = pack_of(folder).tasks
-    return [torch.equal(logits(folder, task, size), witnessed_logits(folder, task, size)) for task in tasks]
 
 
 @pytest.mark.parametrize("settings", CASES.values(), ids=CASES)

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from support import ROOT, TASKS, cli, fit, logits, pack_of, probe, random_pack, refusal, results
+from support import PACK_KINDS, ROOT, TASKS, cli, fit, logits, pack_of, probe, random_pack, refusal, results
 
 from packlight import PacklightError, load_pack
 from packlight.networks.backbones import BackboneSpec
@@ -25,7 +26,8 @@ def all_logits(pack):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_packs_round_trip(seed):
-    expected = random_pack(PACK, seed, tasks=1 + seed, per_task=seed % 3 > 0, dtype=DTYPES[seed % 4])
+    kind, dtype = PACK_KINDS[seed // 4], DTYPES[seed % 4]
+    expected = random_pack(PACK, seed, tasks=1 + seed, per_task=seed % 3 > 0, dtype=dtype, kind=kind)
     pack = load_pack(PACK)
     torch.testing.assert_close(all_logits(pack), expected, rtol=0, atol=0)
     file.save_pack(pack.contents, Path("again"))
@@ -34,7 +36,7 @@ def test_random_packs_round_trip(seed):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_damage_gives_a_refusal_or_the_same_logits(seed):
-    expected, chance = random_pack(PACK, seed), random.Random(seed)
+    expected, chance = random_pack(PACK, seed, kind=PACK_KINDS[seed % 3]), random.Random(seed)
     sound, classes, refusals = PACK.read_bytes(), [load_pack(PACK).classes(task) for task in expected], 0
     for _ in range(250):
         damaged, at = bytearray(sound), chance.randrange(len(sound))
@@ -54,18 +56,38 @@ def test_damage_gives_a_refusal_or_the_same_logits(seed):
         else:
             torch.testing.assert_close(all_logits(pack), expected, rtol=0, atol=0)
             assert [pack.classes(task) for task in pack.tasks] == classes
-    assert 200 < refusals < 250  # Free weights and padding are the only bytes that do not matter.
+    assert refusals > 200  # Free weights and padding are the only bytes that do not matter.
 
 
+@pytest.mark.parametrize("kind", PACK_KINDS)
 @pytest.mark.parametrize("tasks", [1, 4])
-def test_the_reader_in_the_docs_agrees(tasks, monkeypatch):
+def test_the_reader_in_the_docs_agrees(tasks, kind, monkeypatch):
     monkeypatch.setattr(seal, "_CHUNK", 50)  # Several chunks a layer.
-    random_pack(PACK, tasks=tasks)
+    random_pack(PACK, tasks=tasks, kind=kind)
     reader, pack = {}, load_pack(PACK)
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/pack-format.md").read_text(), re.DOTALL)[1], reader)
     for name, (_, state, head) in zip(pack.tasks, reader["read_tasks"](PACK), strict=True):
         read = [{key: torch.tensor(array) for key, array in part.items()} for part in (state, head)]
         torch.testing.assert_close(read, [pack.state(name), pack.task(name).head], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("tensor", ["mask2/block2.conv.weight", "weights/block2.conv.weight"])
+def test_seals_cover_the_masks_and_the_base(tensor):
+    random_pack(PACK, kind="base")
+    with safe_open(PACK, "pt") as stored:
+        tensors, metadata = {k: v.clone() for k, v in load_file(PACK).items()}, stored.metadata()
+    tensors[tensor].view(-1).view(torch.uint8)[0] ^= 1
+    save_file(tensors, "changed", metadata)
+    with pytest.raises(PacklightError, match=f"seal of task 'täsk {int('mask' in tensor)}' is broken"):
+        load_pack("changed")
+
+
+def test_a_mask_costs_a_bit_a_weight():
+    random_pack(PACK, tasks=4, spec=BackboneSpec("convnet"), kind="base")
+    weights = sum(weight.numel() for weight in load_pack(PACK).contents.weights.values())
+    stored = load_file(PACK)
+    assert sum(t.nbytes for key, t in stored.items() if key.startswith(("mask", "owners"))) == 4 * weights / 8
+    assert PACK.stat().st_size < 1.2 * 4 * weights
 
 
 def test_a_resnet50_pack_of_four_tasks_is_small(capsys):
@@ -83,7 +105,7 @@ def test_foreign_and_newer_files_are_named_as_such(capsys, monkeypatch, digits_r
     Path("empty").touch()
     Path("huge").write_bytes((65 << 20).to_bytes(8, "little") + b"{")
     with monkeypatch.context() as patch:
-        patch.setattr(file, "FORMAT_VERSION", 2)
+        patch.setattr(file, "FORMAT_VERSION", file.FORMAT_VERSION + 1)
         random_pack("newer")
     causes = {
         "foreign.safetensors": "not a pack",
@@ -144,6 +166,7 @@ def test_files_of_every_format_still_work(fixture):
     later = {
         "model.pack": "old/pack.safetensors",
         "model.backbone_args": ...,
+        "model.allow_import": True,
         "data.tasks": [{**TASKS[0], "name": "d"}],
     }
     assert pack_of(fit("added", later)).tasks == [*recorded, "d"]

@@ -2,14 +2,15 @@ import random
 
 import pytest
 import torch
-from support import probe, random_pack
+from support import PACK_KINDS, probe, random_pack
 
 from packlight import PacklightError, load_pack
 
 
+@pytest.mark.parametrize("kind", PACK_KINDS)
 @pytest.mark.parametrize("per_task", [False, True])
-def test_switching_in_any_order_gives_each_tasks_logits_in_place(per_task):
-    expected = random_pack("pack", tasks=5, per_task=per_task)
+def test_switching_in_any_order_gives_each_tasks_logits_in_place(per_task, kind):
+    expected = random_pack("pack", tasks=5, per_task=per_task, kind=kind)
     switcher = load_pack("pack").switcher()
     addresses = [tensor.data_ptr() for tensor in switcher.backbone.state_dict().values()]
     for task in random.Random(0).choices(list(expected), k=30):

@@ -17,7 +17,7 @@ from packlight.report import run_files
 if TYPE_CHECKING:
     from packlight.modules.base import TaskModule
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 
 
 class Checkpoints(Callback):

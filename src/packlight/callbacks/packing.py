@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, Trainer
 from packlight.callbacks.sequence import BoundaryCallback
 from packlight.norm import freeze_statistics
 from packlight.packnet.masks import WeightMasks
+from packlight.packnet.ownership import prunable_weights
 from packlight.packnet.schedule import Phase
 
 if TYPE_CHECKING:
@@ -24,11 +25,13 @@ class Ownership(BoundaryCallback):
     def on_task_start(self, module: PackNetTask, task: str) -> None:
         ledger = module.ledger
         ledger.open_task(inherit_state=module.norm == "per_task")
-        if len(ledger.closed_layers()) == len(ledger.owners):
+        if module.mask_scores is not None:
+            module.mask_scores.reset(prunable_weights(module.backbone), ledger.maskable())
+        elif not ledger.base and len(ledger.closed_layers()) == len(ledger.owners):
             log.warning("No weight is free for task %r. A larger accuracy_budget would leave some.", task)
 
     def on_phase_end(self, module: PackNetTask, phase: Phase) -> None:
-        module.ledger.verify(state_is_shared=module.norm_is_frozen(phase.task))
+        module.ledger.verify(state_is_shared=module.shares_state(phase.task))
 
     def on_task_end(self, module: PackNetTask, task: str) -> None:
         module.ledger.seal_task(module.packed_task(task))
@@ -44,6 +47,8 @@ class GradientMasks(BoundaryCallback):
         self._masks, self._prunings = WeightMasks(), -1
 
     def on_after_backward(self, trainer: Trainer, module: PackNetTask) -> None:  # type: ignore[override]
+        if not module.gets_weights(module.phase.task):  # Then the optimiser has none of them.
+            return
         if self._prunings != module.ledger.prunings:  # Before the step, so the held values are still right.
             self._forget()
             self._masks, self._prunings = module.ledger.masks(), module.ledger.prunings

@@ -24,7 +24,7 @@ class Pruning(BoundaryCallback):
     """
 
     def on_phase_end(self, module: PackNetTask, phase: Phase) -> None:
-        if phase.name == "train":
+        if phase.name == "train" and module.gets_weights(phase.task):
             note_accuracy(module, phase.task, "before_pruning")
 
     def on_phase_start(self, module: PackNetTask, phase: Phase) -> None:

@@ -13,7 +13,7 @@ from packlight.callbacks.sequence import BoundaryCallback
 from packlight.pack.file import save_pack
 from packlight.packnet.ownership import count_by_owner
 from packlight.report import run_files
-from packlight.report.record import accuracy_results
+from packlight.report.record import accuracy_results, weight_totals
 
 if TYPE_CHECKING:
     from packlight.modules.base import TaskModule
@@ -83,7 +83,9 @@ class Results(BoundaryCallback):
                 module.record.note(task.name, **task.results, recorded=True)
             owned = {key: counts[number] for key, counts in layers.items()}
             module.record.ownership[task.name] = owned
-        packs = len(pack_paths(module))
+            if task.masks:
+                module.record.masked[task.name] = task.masked_weights()
+        packs, module.record.base = len(pack_paths(module)), contents.base
         module.record.layer_sizes = {key: packs * sum(counts) for key, counts in layers.items()}
         if module.writes_files:
             save_pack(contents, Path(module.trainer.default_root_dir, module.pack_file(finished)))
@@ -115,6 +117,7 @@ def fit_results(module: TaskModule) -> dict[str, Any]:
         name: {
             **record.tasks[name],
             "weights_owned": sum(owned.values()),
+            **({"weights_masked": sum(record.masked.get(name, {}).values())} if record.masked else {}),
             "seconds": seconds.get(name),
             "pack": module.pack_file(name),
         }
@@ -131,9 +134,15 @@ def fit_results(module: TaskModule) -> dict[str, Any]:
         "classes": {name: task.classes for name, task in module.data.tasks.items()},
         "accuracy_matrix": record.matrix,
         "backward_transfer": record.backward_transfer(),
-        "weights": {"total": total, "free": total - sum(task["weights_owned"] for task in tasks.values())},
+        "weights": weight_totals(total, sum(task["weights_owned"] for task in tasks.values()), record.base),
         "layers": {
-            key: {"total": size, "owned": [owned[key] for owned in record.ownership.values()]}
+            key: {
+                "total": size,
+                "owned": [owned[key] for owned in record.ownership.values()],
+                **(
+                    {"masked": [record.masked.get(t, {}).get(key, 0) for t in tasks]} if record.masked else {}
+                ),
+            }
             for key, size in record.layer_sizes.items()
         },
         "stored_bytes": sum(path.stat().st_size for path in packs) or None,

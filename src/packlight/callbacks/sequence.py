@@ -46,8 +46,9 @@ class TaskSequence(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, module: TaskModule, batch: Any, index: int) -> None:  # type: ignore[override]
         phase, epoch = module.schedule.locate(module.position.epochs)
-        lr = phase.lr_at(epoch + index / trainer.num_training_batches)
+        done = epoch + index / trainer.num_training_batches
         for group in trainer.optimizers[0].param_groups:
+            lr = group["own_lr"] * phase.decay_at(done) if "own_lr" in group else phase.lr_at(done)
             group["lr"] = lr * group.get("lr_factor", 1)
 
     def on_validation_start(self, trainer: Trainer, module: TaskModule) -> None:  # type: ignore[override]

@@ -28,5 +28,5 @@ class Recalibration(BoundaryCallback):
 def recalibrate_on(module: TaskModule, phase: Phase) -> None:
     """Recompute the backbone's statistics from a sample of the phase's training images."""
     images = module.sample_images(phase.tasks, "train")
-    recalibrate(module.backbone, [module.standardise(batch) for batch in images])
+    recalibrate(module.running_backbone(), [module.standardise(batch) for batch in images])
     share_statistics(module)

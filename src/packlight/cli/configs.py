@@ -24,7 +24,9 @@ _TEXT_KEYS = {
     "teacher",
 }
 _TEXT_FLAGS = re.compile(r"--model\.(init_args\.)?(?P<key>teacher|teacher_task|pack)")
-_STRUCTURED_FLAGS = re.compile(r"--(data|model|data\.tasks|model\.(init_args\.)?overrides)\+?")
+_STRUCTURED_FLAGS = re.compile(
+    r"--(data|model|data\.tasks|model\.(init_args\.)?(overrides|teachers|pairs))\+?"
+)
 
 
 class _Loader(yaml.SafeLoader):

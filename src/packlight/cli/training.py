@@ -24,6 +24,7 @@ from packlight.callbacks.checkpoints import read_checkpoint
 from packlight.callbacks.progress import PhaseBar
 from packlight.cli import run_folder
 from packlight.cli.configs import flag_value, inline_configs, split_flags
+from packlight.cli.entries import with_whole_entries
 from packlight.cli.hardware import default_precision, keep_freed_memory
 from packlight.data.datamodule import TaskData
 from packlight.data.tasks import DEFAULT_ROOT
@@ -99,7 +100,7 @@ class TrainingCLI(LightningCLI):
             seed_everything_default=0,
             trainer_defaults=_TRAINER_DEFAULTS,
             parser_kwargs={"prog": "packlight", "exit_on_error": False, command: {"exit_on_error": False}},
-            args=[command, *inherited, *inline_configs(args)],
+            args=[command, *inherited, *with_whole_entries(inline_configs(args))],
         )
 
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
@@ -243,8 +244,9 @@ def _portable(config: dict[str, Any]) -> dict[str, Any]:
     arguments = model["init_args"]
     if arguments.get("pack"):
         arguments["pack"] = str(user_path(arguments["pack"]))
-    if "teacher" in arguments and names_a_pack(arguments["teacher"]):
-        arguments["teacher"] = str(user_path(arguments["teacher"]))
+    for taught in (arguments, *(arguments.get("teachers") or [])):
+        if "teacher" in taught and names_a_pack(taught["teacher"]):
+            taught["teacher"] = str(user_path(taught["teacher"]))
     if model["class_path"].startswith("packlight."):
         model["class_path"] = "packlight." + model["class_path"].rpartition(".")[2]
     return config

@@ -1,19 +1,18 @@
 """The terms of a distillation loss that have parameters or need maps of one size."""
 
 import math
-from collections.abc import Callable
-from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from packlight.distill.losses import attention_loss, fitnet_loss, vid_loss
+from packlight.networks.state import NeverHalf
 
 EPS = 1e-5
 
 
-class Variance(nn.Module):
+class Variance(NeverHalf):
     """softplus(alpha) + eps, with one alpha a channel."""
 
     def __init__(self, channels: int, initial: float = 5.0) -> None:
@@ -24,14 +23,6 @@ class Variance(nn.Module):
 
     def forward(self) -> Tensor:
         return F.softplus(self.alpha) + EPS
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def never_half(tensor: Tensor) -> Tensor:
-            """In half precision alpha's steps are rounded away, and it never moves."""
-            result = fn(tensor)
-            return tensor.to(result.device) if result.element_size() < 4 else result
-
-        return super()._apply(never_half, recurse)
 
 
 class PairTerm(nn.Module):

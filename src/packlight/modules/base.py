@@ -21,8 +21,9 @@ from packlight.callbacks.wandb_run import WandbRun
 from packlight.data.augment import centre_crop
 from packlight.data.batches import Batch
 from packlight.data.datamodule import TaskData
+from packlight.data.store import Store
 from packlight.errors import PacklightError, require
-from packlight.modules.optimizers import build_optimizer, needs_contiguous
+from packlight.modules.optimizers import WithAdam, build_optimizer, needs_contiguous
 from packlight.modules.recipe import Override, Recipe
 from packlight.modules.scoring import Network, Scoring
 from packlight.modules.trainer_settings import adapt_trainer
@@ -149,13 +150,21 @@ class TaskModule(LightningModule):
         """Optimiser groups for some of those parameters. A group's `lr_factor` scales its learning rate."""
         return []
 
+    def adam_groups(self) -> list[dict[str, Any]]:
+        """Groups that Adam trains at their `own_lr`, whatever the phase's optimiser and rate."""
+        return []
+
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
         """The loss under "loss", and anything else to log."""
         return {"loss": self.task_loss(self(as_floats(batch.pixels), batch.task), batch)}
 
+    def running_backbone(self) -> nn.Module:
+        """The backbone as the task in training runs it."""
+        return self.backbone
+
     def network(self, task: str) -> Network:
         """What evaluates a task: images to logits."""
-        return classifier(self.standardise, self.backbone, self.head(task))
+        return classifier(self.standardise, self.running_backbone(), self.head(task))
 
     def contents(self, task: str) -> Contents:
         """The pack that holds a finished task. Here that is all of them, on the backbone as it is now."""
@@ -236,11 +245,12 @@ class TaskModule(LightningModule):
             unused_parameters(self.backbone, self.preprocess.size) if trainer.world_size > 1 else []
         )
         self.schedule = Schedule(self.plan())
-        self._pass = compiled(self.backbone, self.cuda_graphs) if self.compiles else self.backbone.__call__
         # Lightning would convert only after loading a checkpoint, and so round float64 weights to float32.
         trainer.precision_plugin.convert_module(self)
         with seeded(self.seed, "method"):
             self.prepare_method(training)
+        running = self.running_backbone()
+        self._pass = compiled(running, self.cuda_graphs) if self.compiles else running.__call__
         if self.channels_last and not any(
             needs_contiguous(phase.optimizer) for phase in self.schedule.phases
         ):
@@ -316,8 +326,12 @@ class TaskModule(LightningModule):
         for store in (self.data.tasks[task].stores[split] for task in tasks):
             count = min(len(store), 1000 // len(tasks))
             spread = torch.linspace(0, len(store) - 1, count, dtype=torch.float64).round().long()
-            for indices in spread.split(self.data.batch_size):
-                yield as_floats(centre_crop(store.pixels(indices), self.preprocess.size).to(self.device))
+            yield from self.images_at(store, spread)
+
+    def images_at(self, store: Store, indices: Tensor) -> Iterator[Tensor]:
+        """These images of a split, unaugmented, in batches on the device."""
+        for batch in indices.split(self.data.batch_size):
+            yield as_floats(centre_crop(store.pixels(batch), self.preprocess.size).to(self.device))
 
     def packed_task(self, name: str) -> PackedTask:
         task = self.data.tasks[name]
@@ -336,7 +350,11 @@ class TaskModule(LightningModule):
         return F.cross_entropy(logits.float(), batch.labels, label_smoothing=self.label_smoothing)
 
     def configure_optimizers(self) -> Optimizer:
-        return build_optimizer(self.phase, self.trainable(self.phase), self.special_groups())
+        groups = [group for group in self.adam_groups() if group["params"]]
+        apart = {id(parameter) for group in groups for parameter in group["params"]}
+        rest = [parameter for parameter in self.trainable(self.phase) if id(parameter) not in apart]
+        optimizer = build_optimizer(self.phase, rest, self.special_groups())
+        return WithAdam(optimizer, groups) if groups else optimizer
 
     def select_trainable(self) -> None:
         """Keep gradients from the parameters that this phase does not train."""
@@ -372,7 +390,10 @@ class TaskModule(LightningModule):
             scaler = getattr(self.trainer.precision_plugin, "scaler", None)
             if scaler and optimizer.defaults.get("fused"):  # Lightning leaves a fused one's gradients scaled.
                 scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_((p for g in optimizer.param_groups for p in g["params"]), self.clip_norm)
+            # Adam's groups apart, or their gradients would shrink the steps of all the rest.
+            rest = [p for group in optimizer.param_groups if "own_lr" not in group for p in group["params"]]
+            for part in (rest, *(group["params"] for group in optimizer.param_groups if "own_lr" in group)):
+                nn.utils.clip_grad_norm_(part, self.clip_norm)
 
     # Evaluation.
 

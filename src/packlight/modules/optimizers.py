@@ -76,6 +76,35 @@ def _fuses(kind: type[Optimizer], args: dict[str, Any], parameters: list[nn.Para
     )
 
 
+class WithAdam(Optimizer):
+    """A phase's optimiser, and beside it Adam for the groups that have an `own_lr`."""
+
+    def __init__(self, main: Optimizer, groups: list[dict[str, Any]]) -> None:
+        fused = _fuses(torch.optim.Adam, {}, [p for group in groups for p in group["params"]]) or None
+        # The usual epsilon is 0 in float16.
+        eps = 1e-4 if any(group["params"][0].dtype == torch.float16 for group in groups) else 1e-8
+        adam = torch.optim.Adam(groups, eps=eps, fused=fused)
+        super().__init__([*main.param_groups, *adam.param_groups], {})  # The same dicts, not copies.
+        self._parts, self._rates = [main, adam], [group["own_lr"] for group in groups]
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        main, adam = self._parts
+        loss = main.step(closure)  # type: ignore[arg-type]
+        adam.step()
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"parts": [part.state_dict() for part in self._parts]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for part, state in zip(self._parts, state_dict["parts"], strict=True):
+            part.load_state_dict(state)
+        main, adam = self._parts
+        self.param_groups = [*main.param_groups, *adam.param_groups]
+        for group, rate in zip(adam.param_groups, self._rates, strict=True):
+            group["own_lr"] = rate  # Like any rate, it may change on resuming.
+
+
 class _MuonWithAdamW(Optimizer):
     """Muon takes only matrices. Kernels are shown to it as matrices, and vectors go to AdamW."""
 

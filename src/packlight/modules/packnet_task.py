@@ -1,4 +1,4 @@
-"""PackNet: train, prune and retrain each task in turn, in the weights that earlier tasks left free."""
+"""PackNet: each task in turn gets the weights that earlier ones left free, a mask over the rest, or both."""
 
 from dataclasses import replace
 from typing import Any
@@ -11,10 +11,12 @@ from packlight.callbacks.pruning import Pruning
 from packlight.data.tasks import HELD_OUT
 from packlight.errors import PacklightError, require
 from packlight.modules.scoring import Network
-from packlight.modules.sequence import SequenceModule
-from packlight.pack.contents import Contents
+from packlight.modules.taught_sequence import TaughtSequence
+from packlight.pack.bits import to_bits
+from packlight.pack.contents import Contents, PackedTask
 from packlight.pack.ledger import Ledger
 from packlight.pack.pack import Pack
+from packlight.packnet.learnt_masks import MaskedBackbone, MaskScores
 from packlight.packnet.ownership import prunable_weights
 from packlight.packnet.pruning import first_starved, task_ratios
 from packlight.packnet.schedule import Phase
@@ -22,20 +24,40 @@ from packlight.packnet.schedule import Phase
 _MOST_WITHIN_BUDGET = 0.99
 
 
-class PackNetTask(SequenceModule):
+class PackNetTask(TaughtSequence):
     """Packs a sequence of tasks into one backbone. No task changes once it is finished."""
 
     seals_tasks = True
 
-    def norm_is_frozen(self, task: str) -> bool:
-        return self.norm == "frozen" and (self._adds_to_pack or task != next(iter(self.data.tasks)))
-
     def plan(self) -> list[Phase]:
-        tasks, phases, limit = list(self.data.tasks), [], self.prune_ratio
-        self.norm = self.norm or (self.origin.norm if self.origin else None) or "frozen"
-        self._adds_to_pack = self.origin is not None and not self.comes_trained(tasks[0])
-        if self.origin and self._adds_to_pack:
-            self.origin.check_room(tasks)
+        tasks, origin = list(self.data.tasks), self.origin
+        self.norm = self.norm or (origin.norm if origin else None) or ("per_task" if self.base else "frozen")
+        if self.masks is None:
+            self.masks = origin.masks if origin else self.base
+        self._adds_to_pack = origin is not None and not self.comes_trained(tasks[0])
+        if origin and self._adds_to_pack:
+            origin.check_room(tasks, bool(self.masks))
+        self._ratios = self._share_out(tasks)
+        phases = []
+        for task in tasks:
+            # Nothing rescales the activations under frozen statistics, so large steps diverge.
+            gently = 0.1 if self.pretrained else 0.2 if self.norm_is_frozen(task) else 1.0
+            if self.gets_weights(task):
+                train, retrain = self.train_and_retrain(task, gently)
+                phases += [train, replace(retrain, prune=self._ratios[task])]
+            else:
+                phases.append(self.whole_phase(task, gently))
+        return phases
+
+    def _share_out(self, tasks: list[str]) -> dict[str, float]:
+        """The pruning ratio of each task that finds free weights."""
+        free, limit = (
+            [weight.numel() for weight in prunable_weights(self.backbone).values()],
+            self.prune_ratio,
+        )
+        require(free, f"backbone {self.spec.name!r} has no convolution or linear layer to prune.")
+        if self.base:
+            return {}
         if self.accuracy_budget is not None:
             limit = _MOST_WITHIN_BUDGET if limit is None else limit
             require(
@@ -43,29 +65,38 @@ class PackNetTask(SequenceModule):
                 "accuracy_budget decides on held-out training images, never on val or test ones. "
                 "Set --data.holdout 0.1.",
             )
-        for task, ratio in zip(tasks, task_ratios(limit, len(tasks), self.reserve), strict=True):
-            # Nothing rescales the activations under frozen statistics, so large steps diverge.
-            gently = 0.1 if self.pretrained else 0.2 if self.norm_is_frozen(task) else 1.0
-            train, retrain = self.train_and_retrain(task, gently)
-            phases += [train, replace(retrain, prune=ratio)]
-        return phases
+        ratios = task_ratios(limit, len(tasks), self.reserve)
+        starved = first_starved(self.origin.free if self.origin and self._adds_to_pack else free, ratios)
+        if starved is not None and not self.masks:
+            raise PacklightError(
+                f"no free weights are left for task {tasks[starved]!r}. Give the tasks before it a higher "
+                "prune_ratio, set it to null for equal shares, or set --model.masks true."
+            )
+        return dict(zip(tasks[:starved], ratios, strict=False))
+
+    def gets_weights(self, task: str) -> bool:
+        """Whether any weight is free for this task to train."""
+        return task in self._ratios
+
+    def inherits(self, task: str) -> bool:
+        """Whether this task runs on weights that were there before it: a base, or earlier tasks'."""
+        return self.base or self._adds_to_pack or task != next(iter(self.data.tasks))
+
+    def shares_state(self, task: str) -> bool:
+        """Whether this task must leave all that is not a prunable weight as it is."""
+        return self.norm == "frozen" and self.inherits(task)
+
+    def norm_is_frozen(self, task: str) -> bool:
+        return self.shares_state(task) or super().norm_is_frozen(task)
 
     def prepare_method(self, training: bool) -> None:
-        self.ledger = Ledger(self.spec, self.backbone)
-        require(
-            self.ledger.owners, f"backbone {self.spec.name!r} has no convolution or linear layer to prune."
-        )
-        free = [owners.numel() for owners in self.ledger.owners.values()]
+        self.ledger, weights = Ledger(self.spec, self.backbone), prunable_weights(self.backbone)
+        self.mask_scores = MaskScores(weights) if self.masks else None
+        if self.base:
+            self.ledger.keep_as_base()
+            for weight in weights.values():  # Before DDP wraps them, so that it never sends their gradients.
+                weight.requires_grad_(False)
         super().prepare_method(training)
-        pruning = [phase for phase in self.schedule.phases if phase.name == "retrain"]
-        starved = first_starved(
-            self.origin.free if self.origin and self._adds_to_pack else free, [p.prune for p in pruning]
-        )
-        if starved is not None:
-            raise PacklightError(
-                f"no free weights are left for task {pruning[starved].task!r}. Give the tasks before it a "
-                "higher prune_ratio, or set it to null for equal shares."
-            )
 
     def start_from(self, pack: Pack) -> None:
         super().start_from(pack)
@@ -73,19 +104,28 @@ class PackNetTask(SequenceModule):
             self.ledger.continue_from(pack.contents)
 
     def method_callbacks(self) -> list[Callback]:
-        return [Ownership(), Pruning(), GradientMasks(), NormFreezing()]
+        return [Ownership(), Pruning(), GradientMasks(), NormFreezing(), *super().method_callbacks()]
+
+    def running_backbone(self) -> nn.Module:
+        return self.backbone if self.mask_scores is None else MaskedBackbone(self.backbone, self.mask_scores)
 
     def trainable(self, phase: Phase) -> list[nn.Parameter]:
-        if not self.norm_is_frozen(phase.task):
-            return super().trainable(phase)
-        prunable = set(map(id, prunable_weights(self.backbone).values()))
-        return [
-            *(p for p in self.backbone.parameters() if id(p) in prunable),
-            *self.head(phase.task).parameters(),
-        ]
+        weights = set(map(id, prunable_weights(self.backbone).values()))
+        held = set() if self.gets_weights(phase.task) else set(weights)
+        if self.shares_state(phase.task):
+            held |= set(map(id, self.backbone.parameters())) - weights
+        return [*(p for p in super().trainable(phase) if id(p) not in held), *self._scores_in(phase)]
+
+    def adam_groups(self) -> list[dict[str, Any]]:
+        return [*super().adam_groups(), {"params": self._scores_in(self.phase), "own_lr": self.mask_lr}]
+
+    def _scores_in(self, phase: Phase) -> list[nn.Parameter]:
+        return [*self.mask_scores.parameters()] if self.mask_scores and self.inherits(phase.task) else []
 
     def held_whole(self) -> list[Tensor]:
-        return self.ledger.closed_layers()
+        weights, unused = prunable_weights(self.backbone), set(map(id, self._unused))
+        layers = self.mask_scores.layers() if self.mask_scores else ()
+        return [*self.ledger.closed_layers(), *(s for key, s in layers if id(weights[key]) in unused)]
 
     def network(self, task: str) -> Network:
         if all(task != sealed.name for sealed in self.ledger.tasks):
@@ -93,16 +133,21 @@ class PackNetTask(SequenceModule):
         # This run has built the same backbone already, so importing it needs no further leave.
         return Pack(self.ledger.contents(), allow_import=True).network(task).to(self.device)
 
+    def packed_task(self, name: str) -> PackedTask:
+        hidden = self.mask_scores.hidden() if self.mask_scores else {}
+        return replace(super().packed_task(name), masks={key: to_bits(off) for key, off in hidden.items()})
+
     def contents(self, task: str) -> Contents:
         return self.ledger.contents()
 
     def inherited_settings(self) -> dict[str, Any]:
-        return {**super().inherited_settings(), "norm": self.norm}
+        return {**super().inherited_settings(), "norm": self.norm, "masks": bool(self.masks)}
 
     def identity(self) -> dict[str, Any]:
         return {
             **super().identity(),
             "norm": self.norm,
+            "masks": self.masks or None,
             "prune_steps": self.prune_steps if self.prune_steps > 1 else None,
             "accuracy_budget": self.accuracy_budget,
         }

@@ -1,19 +1,25 @@
 """What PackNet and its baselines share: their settings, and the network that a sequence starts from."""
 
+import math
 from dataclasses import replace
 from typing import Any, Literal
 
+from lightning.pytorch import Callback
+
+from packlight.callbacks.heads import HeadFitting
 from packlight.errors import require
 from packlight.files import user_path
 from packlight.modules.base import TaskModule
+from packlight.modules.lesson import Teaching
 from packlight.networks.backbones import Backbone, build_backbone
 from packlight.networks.classifier import Preprocess
 from packlight.networks.published_head import published_head
 from packlight.networks.state import assign
+from packlight.norm import freeze_statistics
 from packlight.pack.file import load_pack
 from packlight.pack.origin import Origin
 from packlight.pack.pack import Pack, check_fits, check_import
-from packlight.packnet.ownership import MAX_TASKS
+from packlight.packnet.ownership import MAX_TASKS, prunable_weights
 from packlight.packnet.schedule import Decay, Phase
 
 
@@ -23,7 +29,8 @@ class SequenceModule(TaskModule):
     def __init__(
         self,
         *,
-        retrain_epochs: int = 4,
+        epochs: int | None = None,
+        retrain_epochs: int | None = None,
         retrain_lr: float | list[float] | None = None,
         retrain_schedule: Decay | None = None,
         prune_ratio: float | list[float] | None = None,
@@ -31,15 +38,24 @@ class SequenceModule(TaskModule):
         accuracy_budget: float | None = None,
         reserve: int = 1,
         norm: Literal["frozen", "per_task"] | None = None,
+        base: bool | None = None,
+        masks: bool | None = None,
+        mask_lr: float = 0.02,
+        norm_lr: float | None = None,
+        fit_heads: bool | None = None,
+        frozen_statistics: bool | None = None,
+        teachers: list[Teaching] | None = None,
         pretrained_head: bool = False,
         pack: str | None = None,
         allow_import: bool = False,
         **kwargs: Any,
     ) -> None:
-        """A method for many tasks. The baselines do not prune, and ignore the settings for it and `norm`.
+        """A method for many tasks. The baselines ignore the settings for pruning, masks, teachers and `norm`.
 
         Args:
-            retrain_epochs: The epochs of each task after its pruning. A baseline adds them to epochs.
+            epochs: The training epochs of each task. Null is 8, or 4 on a base.
+            retrain_epochs: The epochs of each task after its pruning. A task that is not pruned, as in a
+                baseline, adds them to epochs. Null is 4, or 0 on a base.
             retrain_lr: The learning rate at the start of retraining: one, or one a task. Null is half of lr.
             retrain_schedule: How that rate falls. Null is as schedule.
             prune_ratio: The fraction of a task's weights to free again: one for every task, the last too,
@@ -50,7 +66,19 @@ class SequenceModule(TaskModule):
             reserve: With equal shares, how many to keep free for tasks that are added later.
             norm: What becomes of BatchNorm, biases and all else that is not a prunable weight. frozen keeps
                 the first task's, as published. per_task keeps a copy for each task, and is more accurate.
-                Null is frozen, or the setting of the pack that is added to.
+                Null is the setting of the pack that is added to, else per_task on a base, else frozen.
+            base: Keep the pretrained weights whole, as a base that all tasks share. With false the first
+                task takes them over and is pruned, as published. Null is true if pretrained, unless
+                pretrained_head or a setting for pruning is given.
+            masks: Each task learns which of the base's or earlier tasks' weights to switch off, at one bit a
+                weight. It then needs no free weights. Null is as in the pack, else true on a base.
+            mask_lr: Adam's first learning rate for the masks' scores, which start at 1 on average.
+            norm_lr: Train gains, biases and the backbone's other tensors that are not prunable with Adam,
+                from this rate. Null is 0.01 on a base, and elsewhere leaves them to the optimizer.
+            fit_heads: Start each head as a logistic regression on the features. Null is true on a base.
+            frozen_statistics: Never update BatchNorm's running statistics, and train with them. Null is
+                true on a base.
+            teachers: Teachers for tasks, like {task: cars, teacher: cars.safetensors}. Later entries win.
             pretrained_head: The first task is the one that the pretrained network was trained on. It keeps
                 that network's head, and skips its training phase.
             pack: An existing pack to add these tasks to. It stays as it is, and a new one is written.
@@ -68,7 +96,12 @@ class SequenceModule(TaskModule):
             not pretrained_head or (self.pretrained and pack is None),
             "pretrained_head needs `pretrained: true`, and no pack.",
         )
-        self.retrain_epochs, self.retrain_lr = retrain_epochs, retrain_lr
+        for name, rate in {"mask_lr": mask_lr, "norm_lr": norm_lr or 0}.items():
+            require(0 <= rate < math.inf, f"{name} must be 0 or more, and finite, not {rate}.")
+        self._given_epochs, self.retrain_lr = (epochs, retrain_epochs), retrain_lr
+        self.base, self.masks, self.mask_lr, self.norm_lr = base, masks, mask_lr, norm_lr
+        self.fit_heads, self.frozen_statistics = fit_heads, frozen_statistics
+        self.teachers = [(Teaching(**t) if isinstance(t, dict) else t).checked() for t in teachers or []]
         self.retrain_schedule, self.pretrained_head = retrain_schedule, pretrained_head
         self.prune_ratio, self.prune_steps, self.accuracy_budget = prune_ratio, prune_steps, accuracy_budget
         self.reserve, self.pack_path, self.allow_import = reserve, pack, allow_import
@@ -80,13 +113,44 @@ class SequenceModule(TaskModule):
         origin = saved.get("origin")
         if origin and self.pack_path and origin["path"] == str(user_path(self.pack_path)):
             self.origin = Origin.from_dict(origin)
+        if self.base is None and not saved["identity"].get("base"):  # As in every checkpoint of format 1.
+            self.base = False
 
     def build(self, training: bool) -> tuple[Backbone, Preprocess]:
-        if self.pack_path is None:
-            return super().build(training)
+        built = super().build(training) if self.pack_path is None else self._build_as_in(self.pack_path)
+        self._settle_defaults()
+        return built
+
+    def _settle_defaults(self) -> None:
+        """Decide whether the run is on a base, and with that the settings that were left null."""
+        prunes = self.prune_ratio is not None or self.accuracy_budget is not None or self.prune_steps > 1
+        possible = self.origin.base if self.origin else self.pretrained and not self.pretrained_head
+        if self.origin:
+            require(
+                self.base in (None, possible),
+                f"the pack has {'a' if possible else 'no'} base, and that cannot change. Leave base out.",
+            )
+            self.base = possible
+        elif self.base is None:
+            self.base = possible and not prunes
+        require(possible or not self.base, "base needs `pretrained: true`, without pretrained_head.")
+        require(
+            not (self.base and prunes),
+            "a base is never pruned: leave out prune_ratio, prune_steps and accuracy_budget.",
+        )
+        usual = (4, 0) if self.base else (8, 4)
+        self.recipe.epochs, self.retrain_epochs = (
+            default if given is None else given
+            for given, default in zip(self._given_epochs, usual, strict=True)
+        )
+        self.norm_lr = 0.01 if self.base and self.norm_lr is None else self.norm_lr
+        self.fit_heads = self.base if self.fit_heads is None else self.fit_heads
+        self.frozen_statistics = self.base if self.frozen_statistics is None else self.frozen_statistics
+
+    def _build_as_in(self, pack_path: str) -> tuple[Backbone, Preprocess]:
         if self.origin is None:
-            self._old_pack = load_pack(self.pack_path)
-            self.origin = Origin.of(self._old_pack, str(user_path(self.pack_path)))
+            self._old_pack = load_pack(pack_path)
+            self.origin = Origin.of(self._old_pack, str(user_path(pack_path)))
         spec, size = self.origin.spec, self.data.image_size or self.origin.preprocess.size
         require(
             self.backbone_name in (None, spec.name) and {**spec.args, **self.backbone_args} == spec.args,
@@ -125,7 +189,31 @@ class SequenceModule(TaskModule):
         require(train.epochs, f"task {task!r} has 0 training epochs: set epochs to 1 or more.")
         return train, retrain
 
+    def whole_phase(self, task: str, gently: float) -> Phase:
+        """One phase as long as those two, where nothing is pruned. A task that comes trained gets none."""
+        train, retrain = self.train_and_retrain(task, gently)
+        return replace(train, epochs=train.epochs and train.epochs + retrain.epochs)
+
+    def norm_is_frozen(self, task: str) -> bool:
+        return bool(self.frozen_statistics)
+
+    def adam_groups(self) -> list[dict[str, Any]]:
+        if self.norm_lr is None:
+            return []
+        chosen = set(map(id, self.backbone.parameters())) - set(
+            map(id, prunable_weights(self.backbone).values())
+        )
+        return [
+            {"params": [p for p in self.trainable(self.phase) if id(p) in chosen], "own_lr": self.norm_lr}
+        ]
+
+    def method_callbacks(self) -> list[Callback]:
+        # A method's own come first, because they put the backbone into the state that a task starts from.
+        return [HeadFitting()]
+
     def prepare_method(self, training: bool) -> None:
+        if self.frozen_statistics:
+            freeze_statistics(self.backbone)
         first, task = next(iter(self.data.tasks.items()))
         if self.pretrained_head and training:
             head = published_head(self.spec, self.preprocess.size, self.features, task.classes)
@@ -149,7 +237,10 @@ class SequenceModule(TaskModule):
             assign(self.head(last), pack.task(last).head)
 
     def identity(self) -> dict[str, Any]:
-        return {**super().identity(), "pack": self.origin and self.origin.seal}
+        # None for false, which is what a checkpoint from before these settings gives.
+        switches = {name: getattr(self, name) or None for name in ("base", "fit_heads", "frozen_statistics")}
+        switches["norm_lr"] = None if self.norm_lr is None else "given"  # Its value may change.
+        return {**switches, **super().identity(), "pack": self.origin and self.origin.seal}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

@@ -17,7 +17,10 @@ from packlight.networks.classifier import Standardise, classifier
 from packlight.networks.taps import Survey, tapped
 from packlight.norm import fold_batchnorm
 from packlight.pack.file import load_pack
+from packlight.pack.pack import Pack
 from packlight.seeds import generator
+
+SELF = "self"  # As a task's teacher: its own network before pruning.
 
 
 @dataclass
@@ -71,11 +74,18 @@ class Teacher:
 
 
 def names_a_pack(teacher: str) -> bool:
-    return teacher.endswith(".safetensors") or Path(teacher).name != teacher or user_path(teacher).is_file()
+    is_path = teacher.endswith(".safetensors") or Path(teacher).name != teacher
+    return is_path or (teacher != SELF and user_path(teacher).is_file())
 
 
-def load_teacher(name: str, task: str | None, size: int | None, allow_import: bool) -> Teacher:
-    """From a pack's path, or from the name of a backbone that has pretrained weights."""
+def load_teacher(
+    name: str, task: str | None, size: int | None, allow_import: bool, learner: str | None = None
+) -> Teacher:
+    """From a pack's path, or from the name of a backbone that has pretrained weights.
+
+    Without `task`, a pack's only task teaches, or else the one that is named like the `learner`.
+    """
+    require(name != SELF, "only a task that PackNetTask prunes can be its own teacher.")
     if not names_a_pack(name):
         require(task is None, f"teacher_task is for a pack, and there is no pack file {name!r}.")
         spec = BackboneSpec(name)
@@ -84,11 +94,16 @@ def load_teacher(name: str, task: str | None, size: int | None, allow_import: bo
         trial_pass(spec, network, size or native)
         return Teacher(classifier(Standardise(mean, std), network, nn.Identity()), size or native, [], name)
     pack = load_pack(name, allow_import)
+    task = learner if task is None and learner in pack.tasks else task
     require(
         task is not None or len(pack.tasks) == 1,
         f"the teacher's pack has several tasks. Set teacher_task to one of {listing(pack.tasks, 50)}.",
     )
-    packed = pack.task(pack.tasks[0] if task is None else task)
+    return teacher_in(pack, pack.tasks[0] if task is None else task, size)
+
+
+def teacher_in(pack: Pack, task: str, size: int | None) -> Teacher:
+    packed = pack.task(task)
     require(
         size in (None, packed.preprocess.size),
         "teacher_size is for a pretrained teacher; a pack has its own.",

@@ -1,7 +1,8 @@
 """A network's tensors by name, each tensor once."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -45,3 +46,17 @@ def evaluating(network: nn.Module) -> Iterator[None]:
     finally:
         for layer, mode in modes:
             layer.training = mode
+
+
+class NeverHalf(nn.Module):
+    """A module that follows its parent to any device and dtype, except half precision.
+
+    There, small steps are rounded away, and a parameter may never move.
+    """
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def never_half(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            return tensor.to(result.device) if result.element_size() < 4 else result
+
+        return super()._apply(never_half, recurse)

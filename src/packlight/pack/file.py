@@ -2,13 +2,11 @@
 
 import hashlib
 import json
-import math
 import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
@@ -18,12 +16,13 @@ from packlight.errors import BrokenSealError, PacklightError, require
 from packlight.files import user_path, write_atomically
 from packlight.networks.backbones import BackboneSpec
 from packlight.networks.state import State
+from packlight.pack.bits import from_bit_planes, to_bit_planes
 from packlight.pack.contents import Contents, PackedTask
 from packlight.pack.pack import Pack
 from packlight.pack.seal import verify_seals
 from packlight.packnet.ownership import FREE, MAX_TASKS, total_by_owner, visible_to
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_HEADER_BYTES = 64 << 20
 
 
@@ -35,15 +34,17 @@ def save_pack(contents: Contents, path: Path) -> None:
     codes = [owner for owner, weights in enumerate(total_by_owner(owners, count)) if weights]
     tensors = {f"shared/{key}": tensor for key, tensor in contents.shared.items()}
     for key, weight in contents.weights.items():
-        tensors[f"weights/{key}"] = visible_to(count, weight, owners[key])
-        tensors[f"owners/{key}"] = _to_bit_planes(owners[key], codes)
+        tensors[f"weights/{key}"] = weight if contents.base else visible_to(count, weight, owners[key])
+        tensors[f"owners/{key}"] = to_bit_planes(owners[key], codes)
     for number, task in enumerate(contents.tasks, start=1):
         tensors |= {f"head{number}/{key}": tensor for key, tensor in task.head.items()}
         tensors |= {f"state{number}/{key}": tensor for key, tensor in task.state.items()}
+        tensors |= {f"mask{number}/{key}": bits for key, bits in task.masks.items()}
     manifest = json.dumps(
         {
             "format_version": FORMAT_VERSION,
             "backbone": asdict(contents.spec),
+            "base": contents.base,
             "layers": list(contents.weights),
             "owner_codes": codes,
             "tasks": [{**t.description(), "seal": t.seal, "results": t.results} for t in contents.tasks],
@@ -126,33 +127,23 @@ def _assemble(manifest: dict[str, Any], groups: dict[str, State]) -> Contents:
         raise ValueError("its tasks and owners disagree")
     weights = {key: groups["weights"][key] for key in manifest["layers"]}
     owners = {
-        key: _from_bit_planes(groups["owners"][key], manifest["owner_codes"], weight.shape)
+        key: from_bit_planes(groups["owners"][key], manifest["owner_codes"], weight.shape)
         for key, weight in weights.items()
     }
     tasks = [
-        PackedTask.from_dict({**task, "head": groups[f"head{n}"], "state": groups.get(f"state{n}", {})})
+        PackedTask.from_dict(
+            {
+                **task,
+                "head": groups[f"head{n}"],
+                "state": groups.get(f"state{n}", {}),
+                "masks": groups.get(f"mask{n}", {}),
+            }
+        )
         for n, task in enumerate(manifest["tasks"], start=1)
     ]
-    return Contents(BackboneSpec(**manifest["backbone"]), weights, owners, groups.get("shared", {}), tasks)
+    spec, shared = BackboneSpec(**manifest["backbone"]), groups.get("shared", {})
+    return Contents(spec, weights, owners, shared, tasks, manifest.get("base", False))  # Format 1 has none.
 
 
 def _checksum(manifest: str) -> Tensor:
     return torch.tensor(list(hashlib.sha256(manifest.encode()).digest()), dtype=torch.uint8)
-
-
-def _to_bit_planes(owners: Tensor, codes: list[int]) -> Tensor:
-    """Each owner's index in `codes`, in ceil(log2(len(codes))) bits: one row for each bit."""
-    lookup = np.zeros(256, np.uint8)
-    lookup[codes] = range(len(codes))
-    indices = lookup[owners.numpy().reshape(-1)]
-    planes = np.empty(((len(codes) - 1).bit_length(), math.ceil(len(indices) / 8)), np.uint8)
-    for bit, plane in enumerate(planes):
-        plane[:] = np.packbits(indices >> bit & 1, bitorder="little")
-    return torch.from_numpy(planes)
-
-
-def _from_bit_planes(planes: Tensor, codes: list[int], shape: torch.Size) -> Tensor:
-    indices = np.zeros(shape.numel(), np.uint8)
-    for bit, plane in enumerate(planes.numpy()):
-        indices |= np.unpackbits(plane, count=len(indices), bitorder="little") << bit
-    return torch.from_numpy(np.array(codes, np.uint8)[indices]).view(shape)

@@ -24,23 +24,36 @@ class Ledger:
         self.owners = uniform_owners(prunable_weights(backbone), FREE)
         self.shared: State = {}
         self.tasks: list[PackedTask] = []
-        self.prunings = 0
+        self.prunings, self.base = 0, False
 
     @property
     def current(self) -> int:
         """The owner number of the task in training."""
         return len(self.tasks) + 1
 
+    def keep_as_base(self) -> None:
+        """Make the backbone, as it is now, a base that every task runs on and none may change."""
+        self.base, self.shared = True, self._unprunable()
+
     def continue_from(self, contents: Contents) -> None:
-        """Take over a pack's tasks. Its weights must be in the backbone already."""
+        """Take over a pack's tasks, and put all its weights into the backbone, masked or not."""
+        assign(self.backbone, contents.weights)
+        self.base = contents.base
         self.owners, self.shared, self.tasks = contents.owners, contents.shared, list(contents.tasks)
 
     def open_task(self, inherit_state: bool) -> None:
         """Give the next task every free weight, and the last task's other tensors or the shared ones."""
+        if self.base:  # No task inherits from another, so their order does not matter.
+            assign(self.backbone, self.shared)
+            return
         for owners in self.owners.values():
             owners.masked_fill_(owners == FREE, self.current)
         if self.tasks:
             assign(self.backbone, self.shared | (self.tasks[-1].state if inherit_state else {}))
+
+    def maskable(self) -> State:
+        """Boolean maps of the weights that the current task runs on but may not train."""
+        return {key: owners != self.current for key, owners in self.owners.items()}
 
     def set_owners(self, owners: State) -> None:
         self.owners = snapshot(owners)
@@ -69,7 +82,7 @@ class Ledger:
 
     def seal_task(self, task: PackedTask) -> None:
         """Finish the current task. It keeps its own copy of whatever differs from the shared tensors."""
-        if not self.tasks:
+        if not (self.tasks or self.base):
             self.shared = self._unprunable()
         self.tasks.append(replace(task, state=self._departures()))
         self.tasks[-1].seal = compute_seals(self.contents())[-1]
@@ -88,7 +101,7 @@ class Ledger:
     def contents(self) -> Contents:
         """The pack as it stands. On the CPU its weights are the live ones, not copies."""
         weights = {key: weight.detach().cpu() for key, weight in prunable_weights(self.backbone).items()}
-        return Contents(self.spec, weights, self.owners, self.shared, self.tasks)
+        return Contents(self.spec, weights, self.owners, self.shared, self.tasks, self.base)
 
     def state_dict(self) -> dict[str, Any]:
         return {

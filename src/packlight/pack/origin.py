@@ -23,10 +23,12 @@ class Origin:
     free: list[int]  # By layer.
     norm: str | None
     pretrained: bool
+    base: bool = False
+    masks: bool = False
 
     @classmethod
     def of(cls, pack: Pack, path: str) -> "Origin":
-        last = pack.contents.tasks[-1]
+        last, base = pack.contents.tasks[-1], pack.contents.base
         return cls(
             path,
             last.seal,
@@ -34,9 +36,14 @@ class Origin:
             last.preprocess,
             str(last.head["weight"].dtype),
             {name: pack.classes(name) for name in pack.tasks},
-            [int((owners == FREE).count_nonzero()) for owners in pack.contents.owners.values()],
+            [
+                0 if base else int((owners == FREE).count_nonzero())
+                for owners in pack.contents.owners.values()
+            ],
             last.results.get("norm"),
             last.results.get("pretrained", False),
+            base,
+            last.results.get("masks", False),
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -52,7 +59,7 @@ class Origin:
 
     def hands_over(self, task: str, classes: list[str]) -> bool:
         """Whether this is the one task of a full pack, listed again so that it can be pruned."""
-        if any(self.free) or list(self.classes) != [task]:
+        if self.base or any(self.free) or list(self.classes) != [task]:
             return False
         require(
             classes == self.classes[task],
@@ -61,16 +68,19 @@ class Origin:
         )
         return True
 
-    def check_room(self, tasks: list[str]) -> None:
-        """Refuse tasks that cannot be added to the pack."""
+    def check_room(self, tasks: list[str], masks: bool) -> None:
+        """Refuse tasks that cannot be added to the pack. With a base or masks, they need no free weight."""
         old = list(self.classes)
         cure = (
             f"List its task {old[0]!r} first in data.tasks, with its images, to prune and retrain it."
             if len(old) == 1
-            else "Its tasks are sealed and cannot give any up. Put the new tasks in a new pack, or pack all "
-            "tasks again with a larger model.reserve."
+            else "Sealed tasks cannot give any up, so pack all tasks again with a larger model.reserve."
         )
-        require(any(self.free), f"the pack {self.path} is full: it has no free weights. {cure}")
+        require(
+            self.base or masks or any(self.free),
+            f"the pack {self.path} is full: it has no free weights. {cure} Or set --model.masks true, and "
+            "new tasks learn masks over the weights that are there.",
+        )
         again = [name for name in tasks if name in old]
         require(
             not again, f"the pack already holds {listing(again)}. List only the new tasks, under new names."

@@ -8,7 +8,6 @@ from packlight.networks.classifier import Preprocess, Standardise, classifier
 from packlight.networks.state import State, assign, state_of
 from packlight.pack.contents import Contents, PackedTask
 from packlight.pack.switcher import TaskSwitcher
-from packlight.packnet.ownership import visible_to
 from packlight.seeds import seeded
 
 
@@ -65,7 +64,9 @@ class Pack:
     def state(self, name: str) -> State:
         """The backbone's tensors as this task sees them, under the backbone's own keys."""
         number, contents = self.number(name), self.contents
-        weights = {key: visible_to(number, w, contents.owners[key]) for key, w in contents.weights.items()}
+        weights = {
+            key: w.masked_fill(contents.hidden_from(number, key), 0) for key, w in contents.weights.items()
+        }
         return {**weights, **contents.shared, **self.task(name).state}
 
     def network(self, name: str) -> nn.Module:

@@ -26,12 +26,15 @@ def compute_seals(contents: Contents) -> list[str]:
             "backbone": asdict(contents.spec),
             "layout": {key: _layout(weight) for key, weight in contents.weights.items()},
             "shared": _digests(contents.shared),
+            **({"base": _digests(contents.weights)} if contents.base else {}),
         }
     )
     seals = []
     for number, task in enumerate(contents.tasks, start=1):
         weights = {key: by_owner[number] for key, by_owner in owned.items() if number in by_owner}
-        own = {"head": _digests(task.head), "state": _digests(task.state), "weights": weights}
+        own: dict[str, Any] = {"head": _digests(task.head), "state": _digests(task.state), "weights": weights}
+        if task.masks:
+            own["masks"] = _digests(task.masks)
         seal = _digest({"previous": seal, **task.description(), **own})
         seals.append(seal)
     return seals
@@ -56,6 +59,8 @@ def _digests_by_owner(weight: Tensor, owners: Tensor) -> dict[int, str]:
     hashes: defaultdict[int, Any] = defaultdict(hashlib.sha256)
     for start in range(0, len(flat), _CHUNK):
         chunk = flat[start : start + _CHUNK]
+        if not chunk.any():  # Nobody owns any of it, as in a base.
+            continue
         order = np.argsort(chunk, kind="stable") + start
         records = np.empty(len(chunk), [("index", "<u4"), ("value", values.dtype)])
         records["index"], records["value"] = order, values[order]

@@ -1,9 +1,10 @@
 """One loaded backbone that serves every task of a pack."""
 
 from collections import OrderedDict
+from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from packlight.errors import listing, require
 from packlight.networks.state import assign, state_of
@@ -19,10 +20,10 @@ class TaskSwitcher(nn.Sequential):
 
     def __init__(self, last_network: nn.Module, contents: Contents) -> None:
         super().__init__(OrderedDict(last_network.named_children()))
-        # Not `contents` itself, so that the pack's copy of the weights can be freed.
+        self._contents = replace(contents, weights={})  # So that the pack's copy of them can be freed.
         self._tasks = {task.name: task for task in contents.tasks}
-        self._owners, self._shared = contents.owners, contents.shared
-        self._set_aside: dict[str, Tensor] = {}
+        last = len(contents.tasks)
+        self._set_aside = {key: w[contents.hidden_from(last, key)] for key, w in contents.weights.items()}
         self.task = contents.tasks[-1].name
         self.eval()
 
@@ -40,13 +41,13 @@ class TaskSwitcher(nn.Sequential):
             return self
         backbone, head = self.get_submodule("backbone"), self.get_submodule("head")
         before, after, weights = names.index(self.task) + 1, names.index(task) + 1, state_of(backbone)
-        for key, owners in self._owners.items():
-            weight, owners = weights[key], owners.to(weights[key].device)
-            if key in self._set_aside:
-                weight.masked_scatter_(owners > before, self._set_aside[key].to(weight))
-            self._set_aside[key] = weight[later := owners > after]
-            weight.masked_fill_(later, 0)
-        assign(backbone, self._shared | self._tasks[task].state)
+        for key, set_aside in self._set_aside.items():
+            weight = weights[key]
+            was, now = (self._contents.hidden_from(n, key).to(weight.device) for n in (before, after))
+            weight.masked_scatter_(was, set_aside.to(weight))
+            self._set_aside[key] = weight[now]
+            weight.masked_fill_(now, 0)
+        assign(backbone, self._contents.shared | self._tasks[task].state)
         for name, tensor in self._tasks[task].head.items():
             setattr(head, name, nn.Parameter(tensor.to(getattr(head, name), copy=True)))
         head.out_features = len(self._tasks[task].classes)  # type: ignore[assignment]

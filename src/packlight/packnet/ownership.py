@@ -1,4 +1,4 @@
-"""Who owns each weight: nobody (0), or the k-th task of the pack (k)."""
+"""Who owns each weight: nobody (0), or the k-th task (k). Nobody's weights are free, or else a base."""
 
 from collections.abc import Mapping
 

@@ -35,6 +35,10 @@ class Phase:
 
     def lr_at(self, epochs_in: float) -> float:
         """The learning rate after this many epochs of the phase, fractions included."""
+        return self.lr * self.decay_at(epochs_in)
+
+    def decay_at(self, epochs_in: float) -> float:
+        """The share of its first value that a learning rate has by then."""
         done = epochs_in / self.epochs
         factors = {
             "cosine": (1 + math.cos(math.pi * done)) / 2,
@@ -42,7 +46,7 @@ class Phase:
             "constant": 1.0,
             "step": 0.1 ** (epochs_in // self.step_epochs),
         }
-        return self.lr * factors[self.schedule]
+        return factors[self.schedule]
 
 
 class Schedule:

@@ -22,6 +22,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "seconds": ("time", "{:,.0f} s".format),
     "samples": ("images", "{:,.0f}".format),
     "weights_owned": ("weights owned", "{:,.0f}".format),
+    "weights_masked": ("weights masked", "{:,.0f}".format),
     "evaluated_on": ("measured on", str),
     "measured_on": ("measured on", str),
     "unfinished": ("unfinished", lambda count: str(count or "")),

@@ -89,6 +89,20 @@ def ownership_figure(run: Run) -> Figure:
     return figure
 
 
+def masks_figure(run: Run) -> Figure:
+    """The share of each layer that each task switches off."""
+    shares = 100 * tables.masks_table(run)
+    figure, (axes,) = _panels(1, 9, 4)
+    lines = [
+        axes.plot(share, marker=".", color=colour)[0]
+        for share, colour in zip(shares.to_numpy().T, _colours(len(run.tasks)), strict=True)
+    ]
+    _name_ticks(axes, [key.removesuffix(".weight") for key in shares.index])
+    axes.set(ylabel="masked share of the layer (%)", ylim=(0, None))
+    _legend(figure, lines, shares.columns)
+    return figure
+
+
 def accuracy_figure(runs: Sequence[Run]) -> Figure:
     """Validation top-1 over the steps of training: a line a run, or for one run a line a task."""
     figure, (axes,) = _panels(1, 9, 3.6)

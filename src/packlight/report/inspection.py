@@ -6,8 +6,9 @@ from typing import Any
 from packlight.errors import listing
 from packlight.networks.state import State
 from packlight.pack.pack import Pack
-from packlight.packnet.ownership import FREE, count_by_owner
-from packlight.report.text import printable, table
+from packlight.packnet.ownership import count_by_owner
+from packlight.report.record import weight_totals
+from packlight.report.text import printable, table, unowned
 
 
 def describe(pack: Pack, stored_bytes: int) -> dict[str, Any]:
@@ -20,16 +21,25 @@ def describe(pack: Pack, stored_bytes: int) -> dict[str, Any]:
             "classes": task.classes,
             "preprocess": asdict(task.preprocess),
             "weights_owned": sum(counts[number] for counts in layers.values()),
+            "weights_masked": sum(task.masked_weights().values()),
             "seal": task.seal,
         }
         for number, task in enumerate(contents.tasks, start=1)
     }
+    total, masked = sum(map(sum, layers.values())), [task.masked_weights() for task in contents.tasks]
     backbone_bytes = _bytes(contents.weights) + _bytes(contents.shared)
     return {
         "backbone": asdict(contents.spec),
         "tasks": tasks,
-        "weights": {"total": sum(map(sum, layers.values())), "free": sum(c[FREE] for c in layers.values())},
-        "layers": {key: {"total": sum(c), "free": c[FREE], "owned": c[1:]} for key, c in layers.items()},
+        "weights": weight_totals(total, sum(task["weights_owned"] for task in tasks.values()), contents.base),
+        "layers": {
+            key: {
+                **weight_totals(sum(counts), sum(counts[1:]), contents.base),
+                "owned": counts[1:],
+                "masked": [by_layer.get(key, 0) for by_layer in masked],
+            }
+            for key, counts in layers.items()
+        },
         "stored_bytes": stored_bytes,
         "separate_networks_bytes": sum(backbone_bytes + _bytes(task.head) for task in contents.tasks),
     }
@@ -38,9 +48,12 @@ def describe(pack: Pack, stored_bytes: int) -> dict[str, Any]:
 def as_text(found: dict[str, Any]) -> str:
     """The result of `describe` as two tables between a few lines."""
     tasks, weights = found["tasks"], found["weights"]
-    keys = ("top1", "top5", "weights_owned")
+    # On a base no task owns a weight, and what sets tasks apart is what they mask.
+    rest, counted = ("base", "masked") if "base" in weights else ("free", "owned")
+    kinds = dict.fromkeys([counted, *("masked" for task in tasks.values() if task["weights_masked"])])
+    keys = ("top1", "top5", *(f"weights_{kind}" for kind in kinds))
     by_task = table(
-        ["task", "top-1", "top-5", "weights owned", "input", "seal", "classes"],
+        ["task", "top-1", "top-5", *(f"weights {kind}" for kind in kinds), "input", "seal", "classes"],
         [
             [
                 name,
@@ -53,13 +66,13 @@ def as_text(found: dict[str, Any]) -> str:
         ],
     )
     by_layer = table(
-        ["layer", "weights", "free", *tasks],
-        [[key, layer["total"], layer["free"], *layer["owned"]] for key, layer in found["layers"].items()],
+        ["layer", "weights", rest, *tasks],
+        [[key, layer["total"], layer[rest], *layer[counted]] for key, layer in found["layers"].items()],
     )
     return (
         f"{printable(found['backbone']['name'])} with {len(tasks)} task(s). Every seal holds.\n\n"
-        f"{by_task}\n\n{by_layer}\n\n"
-        f"{weights['free']:,} of {weights['total']:,} weights are free. The pack takes "
+        f"{by_task}\n\nWeights {counted}, by layer:\n{by_layer}\n\n"
+        f"The pack has {unowned(weights)}. It takes "
         f"{found['stored_bytes'] / 1e6:,.2f} MB, and separate networks "
         f"{found['separate_networks_bytes'] / 1e6:,.2f} MB."
     )

@@ -77,6 +77,10 @@ def _sections(run: Run) -> Iterator[str]:
         yield _figure("Pruning and recovery", figures.pruning_figure(run))
         yield _figure("Ownership by layer", figures.ownership_figure(run))
         yield _folded("Weights by layer and task", _table(tables.ownership_table(run), "{:,}"))
+    if len(tables.masks_table(run)):
+        yield _figure("Masks by layer", figures.masks_figure(run))
+    if len(taught := tables.teachers_table(run)):
+        yield "<h3>Teachers</h3>" + _table(taught)
     curves = run.curves()
     if "val_top1" in curves:
         yield _figure("Validation accuracy in training", figures.accuracy_figure([run]))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-RESULTS_VERSION = 1
+RESULTS_VERSION = 2
 
 
 @dataclass
@@ -17,6 +17,8 @@ class Record:
     ownership: dict[str, dict[str, int]] = field(default_factory=dict)  # By finished task, then by layer.
     layer_sizes: dict[str, int] = field(default_factory=dict)
     best_top1: float = -1.0
+    masked: dict[str, dict[str, int]] = field(default_factory=dict)  # Like ownership, where there are masks.
+    base: bool = False
 
     def note(self, task: str, **values: Any) -> None:
         self.tasks.setdefault(task, {}).update(values)
@@ -39,3 +41,8 @@ def accuracy_results(tasks: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """The part that the results of `fit`, `validate` and `test` share."""
     scores = [task["top1"] for task in tasks.values() if task.get("top1") is not None]
     return {"format_version": RESULTS_VERSION, "tasks": tasks, "mean_top1": fmean(scores) if scores else None}
+
+
+def weight_totals(total: int, owned: int, base: bool) -> dict[str, int]:
+    """The prunable weights, and those that no task owns: they are free, unless they are a base."""
+    return {"total": total, **({"free": 0, "base": total - owned} if base else {"free": total - owned})}

@@ -29,7 +29,16 @@ _INCIDENTAL = {
     "cuda_graphs",
     "allow_import",
 }
-_PACKNET_ONLY = {"prune_ratio", "prune_steps", "accuracy_budget", "reserve", "norm"}
+_PACKNET_ONLY = {
+    "prune_ratio",
+    "prune_steps",
+    "accuracy_budget",
+    "reserve",
+    "norm",
+    "masks",
+    "mask_lr",
+    "teachers",
+}
 _RESOLVED = {"order", "norm", "backbone"}
 
 

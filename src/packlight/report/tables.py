@@ -7,6 +7,7 @@ import pandas as pd
 from packlight.report.runs import Run, by_label
 
 MOMENTS = ["before_pruning", "after_pruning", "after_retraining"]
+_TERM_COLUMNS = ["loss", "teacher", "student", "weight", "value", "information"]
 
 
 def methods_table(runs: Sequence[Run]) -> pd.DataFrame:
@@ -30,7 +31,8 @@ def methods_table(runs: Sequence[Run]) -> pd.DataFrame:
 
 def tasks_table(run: Run) -> pd.DataFrame:
     """A row for each finished task."""
-    columns = ["top1", "top5", *MOMENTS[:2], "prune_ratio", "weights_owned", "samples", "evaluated_on"]
+    weights = ["prune_ratio", "weights_owned", "weights_masked"]
+    columns = ["top1", "top5", *MOMENTS[:2], *weights, "samples", "evaluated_on"]
     table = pd.DataFrame(list(run.tasks.values()), list(run.tasks), columns).rename_axis("task")
     table["note"] = ["recorded earlier" if task.get("recorded") else None for task in run.tasks.values()]
     return table.dropna(axis="columns", how="all")
@@ -43,17 +45,33 @@ def accuracy_matrix(run: Run) -> pd.DataFrame:
 
 
 def ownership_table(run: Run) -> pd.DataFrame:
-    """The weights of each layer (rows) that each task (columns) owns. The last column is what is free."""
+    """The weights of each layer (rows) that each task (columns) owns. The last column is what none does."""
     layers = run.results.get("layers", {})
     counts = [[*layer["owned"], layer["total"] - sum(layer["owned"])] for layer in layers.values()]
-    return pd.DataFrame(counts, list(layers), [*run.tasks, "(free)"]).rename_axis("layer")
+    rest = "(base)" if "base" in run.results.get("weights", {}) else "(free)"
+    return pd.DataFrame(counts, list(layers), [*run.tasks, rest]).rename_axis("layer")
+
+
+def masks_table(run: Run) -> pd.DataFrame:
+    """The share of each layer (rows) that each task (columns) switches off. Empty for a run without masks."""
+    layers = {key: layer for key, layer in run.results.get("layers", {}).items() if "masked" in layer}
+    shares = [[count / layer["total"] for count in layer["masked"]] for layer in layers.values()]
+    return pd.DataFrame(shares, list(layers), list(run.tasks)).rename_axis("layer")
 
 
 def distillation_table(run: Run) -> pd.DataFrame:
     """A row for each term of a student's loss: its last value, and VID's information in nats an element."""
     terms = run.results.get("distillation", {}).get("terms", [])
-    columns = ["loss", "teacher", "student", "weight", "value", "information"]
-    return pd.DataFrame(terms, columns=columns).set_index("loss")
+    return pd.DataFrame(terms, columns=_TERM_COLUMNS).set_index("loss")
+
+
+def teachers_table(run: Run) -> pd.DataFrame:
+    """Like `distillation_table`, for each task of a sequence that has a teacher."""
+    taught = run.results.get("teachers", {})
+    rows = [
+        {**t, "task": task, "taught by": by["teacher"]} for task, by in taught.items() for t in by["terms"]
+    ]
+    return pd.DataFrame(rows, columns=["task", "taught by", *_TERM_COLUMNS]).set_index("task")
 
 
 def order_table(runs: Sequence[Run]) -> pd.DataFrame:

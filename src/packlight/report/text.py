@@ -10,6 +10,7 @@ _COLUMNS = {
     "after_pruning": "after pruning",
     "samples": "images",
     "weights_owned": "weights owned",
+    "weights_masked": "weights masked",
     "evaluated_on": "measured on",
 }
 
@@ -47,8 +48,15 @@ def summary(results: dict[str, Any]) -> str:
     if results.get("backward_transfer") is not None:
         totals.append(f"backward transfer {100 * results['backward_transfer']:+.1f} points")
     if "weights" in results:
-        totals.append(f"{results['weights']['free']:,} of {results['weights']['total']:,} weights free")
+        totals.append(unowned(results["weights"]))
     return table(["task", *(_COLUMNS[key] for key in keys)], rows) + "\n\n" + ", ".join(totals)
+
+
+def unowned(weights: dict[str, int]) -> str:
+    """What a pack has that is no task's."""
+    if "base" in weights:
+        return f"a shared base of {weights['base']:,} weights"
+    return f"{weights['free']:,} of {weights['total']:,} weights free"
 
 
 def _cell(value: Any) -> str:

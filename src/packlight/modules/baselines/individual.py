@@ -27,7 +27,7 @@ class IndividualNetworks(FineTune):
         self.finished: dict[str, State] = {}
 
     def method_callbacks(self) -> list[Callback]:
-        return [_FreshNetworks()]
+        return [_FreshNetworks(), *super().method_callbacks()]
 
     def network(self, task: str) -> Network:
         return classifier(self.standardise, self._backbone_of(task), self.head(task))

@@ -69,7 +69,7 @@ class LwF(FineTune):
         self._before = _Before(parts.eval().requires_grad_(False))
 
     def method_callbacks(self) -> list[Callback]:
-        return [_Remembering()]
+        return [_Remembering(), *super().method_callbacks()]
 
     def trainable(self, phase: Phase) -> list[nn.Parameter]:
         old = self._old_heads(self.heads, phase) if phase.name == "train" else nn.ModuleList()

@@ -16,13 +16,8 @@ class FineTune(SequenceModule):
     def plan(self) -> list[Phase]:
         return [self.whole_phase(task, 0.1 if self.pretrained else 1.0) for task in self.data.tasks]
 
-    def whole_phase(self, task: str, gently: float) -> Phase:
-        """One phase, as long as PackNet's two. A task that comes trained gets no epochs."""
-        train, retrain = self.train_and_retrain(task, gently)
-        return replace(train, epochs=train.epochs and train.epochs + retrain.epochs)
-
     def norm_is_frozen(self, task: str) -> bool:
-        return self.phase.name == "head"
+        return self.phase.name == "head" or super().norm_is_frozen(task)
 
     def trainable(self, phase: Phase) -> list[nn.Parameter]:
         return [*self.head(phase.task).parameters()] if phase.name == "head" else super().trainable(phase)

@@ -1,0 +1,48 @@
+"""Makes a later list of tasks, overrides, teachers or pairs replace an earlier one.
+
+jsonargparse merges two lists of one length entry by entry, so a new task would silently keep the `classes`
+or the `per_class` of the one that stood in its place.
+"""
+
+import json
+from contextlib import suppress
+from dataclasses import MISSING, fields
+from itertools import pairwise
+from typing import Any
+
+from packlight.data.tasks import TaskSpec
+from packlight.distill.distiller import Pair
+from packlight.modules.lesson import Teaching
+from packlight.modules.recipe import Override
+
+_ENTRIES = {"tasks": TaskSpec, "overrides": Override, "teachers": Teaching, "pairs": Pair}
+_SECTIONS = ("config", "c", "data", "model", "init_args")
+
+
+def with_whole_entries(args: list[str]) -> list[str]:
+    """Arguments whose values are JSON, with every default written out in each entry of those lists."""
+    result = list(args)
+    for index, (flag, value) in enumerate(pairwise(args), start=1):
+        if flag.startswith("-") and value.startswith(("[", "{")):
+            with suppress(json.JSONDecodeError):  # The parser has the message for it.
+                given = json.loads(value)
+                whole = _whole(flag.lstrip("-"), given)
+                result[index] = value if whole == given else json.dumps(whole)
+    return result
+
+
+def _whole(name: str, value: Any) -> Any:
+    key = name.rpartition(".")[2]
+    if key in _SECTIONS and isinstance(value, dict):
+        return {inner: _whole(inner, part) for inner, part in value.items()}
+    if key in _ENTRIES and isinstance(value, list):
+        return [_whole_entry(_ENTRIES[key], entry) for entry in value]
+    return value
+
+
+def _whole_entry(kind: type, entry: Any) -> Any:
+    """An entry without a required key cannot stand alone, and is left to amend the earlier one."""
+    defaults = {field.name: field.default for field in fields(kind)}
+    if not isinstance(entry, dict) or any(value is MISSING for value in (defaults | entry).values()):
+        return entry
+    return {key: _whole(key, value) for key, value in (defaults | entry).items()}
