@@ -139,6 +139,26 @@ def test_masks_alone_learn():
     assert results(learnt)["mean_top1"] > results(without)["mean_top1"] + 0.15
 
 
+def touchy_net(pretrained=False):
+    """The published network's very function, with gains and shifts a sixty-fourth of the size."""
+    network = published_net(pretrained)
+    with torch.no_grad():
+        for before, after in ((network.block1, network.block2), (network.block2, network.block3)):
+            before.norm.weight /= 64
+            before.norm.bias /= 64
+            after.conv.weight *= 64
+    return network
+
+
+def test_a_sensitive_base_gets_lower_rates_unless_they_are_given(base_run):
+    settings = {**ON_A_BASE, "model.backbone": f"{__name__}.touchy_net", "data.tasks": TASKS[:1]}
+    probed, given = fit("probed", settings), fit("given", {**settings, "model.norm_lr": 0.01})
+    assert results(probed)["tasks"]["a"]["rate_factor"] <= results(base_run)["tasks"]["a"]["rate_factor"] / 8
+    start, key = touchy_net(pretrained=True).block1.norm.bias, "block1.norm.bias"
+    small, large = ((pack_of(run).state("a")[key] - start).abs().max() for run in (probed, given))
+    assert 0 < small < large / 4
+
+
 def test_a_fitted_head_classifies_before_any_step():
     settings = {**ON_A_BASE, "model": "ClassifierOnly", "model.lr": 0, "model.epochs": 1}
     assert results(fit("run", settings))["mean_top1"] > 0.75

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import yaml
-from support import (
+from support import ON_A_BASE, (
     DROPOUT_NET,
     TASKS,
     WITNESS,
@@ -53,6 +53,12 @@ def test_a_compiled_student_gets_its_taps(digits_run, compilations):
         fit("eager", settings)
     )
     assert 1 <= compilations.frame_count <= 2
+
+
+def test_one_graph_serves_every_mask_on_a_base(compilations):
+    compiled = fit("compiled", {**ON_A_BASE, "model.compile": True})
+    assert pack_bytes(compiled) == pack_bytes(fit("eager", ON_A_BASE))
+    assert compilations.frame_count == 1
 
 
 @pytest.mark.slow

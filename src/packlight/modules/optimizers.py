@@ -89,7 +89,7 @@ class WithAdam(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         main, adam = self._parts
-        loss = main.step(closure)  # type: ignore[arg-type]
+        loss = main.step(closure)
         adam.step()
         return loss
 

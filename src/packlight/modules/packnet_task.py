@@ -6,6 +6,7 @@ from typing import Any
 from lightning.pytorch import Callback
 from torch import Tensor, nn
 
+from packlight.callbacks.adapting import MASK_LR
 from packlight.callbacks.packing import GradientMasks, NormFreezing, Ownership
 from packlight.callbacks.pruning import Pruning
 from packlight.data.tasks import HELD_OUT
@@ -17,7 +18,7 @@ from packlight.pack.contents import Contents, PackedTask
 from packlight.pack.ledger import Ledger
 from packlight.pack.pack import Pack
 from packlight.packnet.learnt_masks import MaskedBackbone, MaskScores
-from packlight.packnet.ownership import prunable_weights
+from packlight.packnet.ownership import other_parameters, prunable_weights
 from packlight.packnet.pruning import first_starved, task_ratios
 from packlight.packnet.schedule import Phase
 
@@ -46,7 +47,8 @@ class PackNetTask(TaughtSequence):
                 train, retrain = self.train_and_retrain(task, gently)
                 phases += [train, replace(retrain, prune=self._ratios[task])]
             else:
-                phases.append(self.whole_phase(task, gently))
+                # On a base the optimiser has only the head, which is fitted already.
+                phases.append(self.whole_phase(task, 0.01 if self.base and self.fit_heads else gently))
         return phases
 
     def _share_out(self, tasks: list[str]) -> dict[str, float]:
@@ -110,14 +112,16 @@ class PackNetTask(TaughtSequence):
         return self.backbone if self.mask_scores is None else MaskedBackbone(self.backbone, self.mask_scores)
 
     def trainable(self, phase: Phase) -> list[nn.Parameter]:
-        weights = set(map(id, prunable_weights(self.backbone).values()))
-        held = set() if self.gets_weights(phase.task) else set(weights)
+        held: set[int] = set()
+        if not self.gets_weights(phase.task):
+            held.update(map(id, prunable_weights(self.backbone).values()))
         if self.shares_state(phase.task):
-            held |= set(map(id, self.backbone.parameters())) - weights
+            held.update(map(id, other_parameters(self.backbone)))
         return [*(p for p in super().trainable(phase) if id(p) not in held), *self._scores_in(phase)]
 
     def adam_groups(self) -> list[dict[str, Any]]:
-        return [*super().adam_groups(), {"params": self._scores_in(self.phase), "own_lr": self.mask_lr}]
+        scores = {"params": self._scores_in(self.phase), "own_lr": self.own_rate(self.mask_lr, MASK_LR)}
+        return [*super().adam_groups(), scores]
 
     def _scores_in(self, phase: Phase) -> list[nn.Parameter]:
         return [*self.mask_scores.parameters()] if self.mask_scores and self.inherits(phase.task) else []

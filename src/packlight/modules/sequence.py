@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from lightning.pytorch import Callback
 
-from packlight.callbacks.heads import HeadFitting
+from packlight.callbacks.adapting import NORM_LR, HeadFitting, RateProbe
 from packlight.errors import require
 from packlight.files import user_path
 from packlight.modules.base import TaskModule
@@ -19,7 +19,7 @@ from packlight.norm import freeze_statistics
 from packlight.pack.file import load_pack
 from packlight.pack.origin import Origin
 from packlight.pack.pack import Pack, check_fits, check_import
-from packlight.packnet.ownership import MAX_TASKS, prunable_weights
+from packlight.packnet.ownership import MAX_TASKS, other_parameters
 from packlight.packnet.schedule import Decay, Phase
 
 
@@ -40,7 +40,7 @@ class SequenceModule(TaskModule):
         norm: Literal["frozen", "per_task"] | None = None,
         base: bool | None = None,
         masks: bool | None = None,
-        mask_lr: float = 0.02,
+        mask_lr: float | None = None,
         norm_lr: float | None = None,
         fit_heads: bool | None = None,
         frozen_statistics: bool | None = None,
@@ -72,9 +72,11 @@ class SequenceModule(TaskModule):
                 pretrained_head or a setting for pruning is given.
             masks: Each task learns which of the base's or earlier tasks' weights to switch off, at one bit a
                 weight. It then needs no free weights. Null is as in the pack, else true on a base.
-            mask_lr: Adam's first learning rate for the masks' scores, which start at 1 on average.
+            mask_lr: Adam's first learning rate for the masks' scores, which start at 1 on average. Null is
+                0.02, or less on a sensitive base.
             norm_lr: Train gains, biases and the backbone's other tensors that are not prunable with Adam,
-                from this rate. Null is 0.01 on a base, and elsewhere leaves them to the optimizer.
+                from this rate. Null is 0.01 on a base, or less on a sensitive one. Elsewhere it leaves them
+                to the optimizer.
             fit_heads: Start each head as a logistic regression on the features. Null is true on a base.
             frozen_statistics: Never update BatchNorm's running statistics, and train with them. Null is
                 true on a base.
@@ -96,7 +98,7 @@ class SequenceModule(TaskModule):
             not pretrained_head or (self.pretrained and pack is None),
             "pretrained_head needs `pretrained: true`, and no pack.",
         )
-        for name, rate in {"mask_lr": mask_lr, "norm_lr": norm_lr or 0}.items():
+        for name, rate in {"mask_lr": mask_lr or 0, "norm_lr": norm_lr or 0}.items():
             require(0 <= rate < math.inf, f"{name} must be 0 or more, and finite, not {rate}.")
         self._given_epochs, self.retrain_lr = (epochs, retrain_epochs), retrain_lr
         self.base, self.masks, self.mask_lr, self.norm_lr = base, masks, mask_lr, norm_lr
@@ -143,7 +145,6 @@ class SequenceModule(TaskModule):
             default if given is None else given
             for given, default in zip(self._given_epochs, usual, strict=True)
         )
-        self.norm_lr = 0.01 if self.base and self.norm_lr is None else self.norm_lr
         self.fit_heads = self.base if self.fit_heads is None else self.fit_heads
         self.frozen_statistics = self.base if self.frozen_statistics is None else self.frozen_statistics
 
@@ -197,19 +198,21 @@ class SequenceModule(TaskModule):
     def norm_is_frozen(self, task: str) -> bool:
         return bool(self.frozen_statistics)
 
+    def own_rate(self, given: float | None, usual: float) -> float:
+        """A rate of Adam's: the given one, or else the usual one as `RateProbe` has scaled it."""
+        factor = self.record.tasks.get(self.phase.tasks[-1], {}).get("rate_factor", 1.0)
+        return usual * factor if given is None else given
+
     def adam_groups(self) -> list[dict[str, Any]]:
-        if self.norm_lr is None:
+        if self.norm_lr is None and not self.base:
             return []
-        chosen = set(map(id, self.backbone.parameters())) - set(
-            map(id, prunable_weights(self.backbone).values())
-        )
-        return [
-            {"params": [p for p in self.trainable(self.phase) if id(p) in chosen], "own_lr": self.norm_lr}
-        ]
+        others = set(map(id, other_parameters(self.backbone)))
+        chosen = [parameter for parameter in self.trainable(self.phase) if id(parameter) in others]
+        return [{"params": chosen, "own_lr": self.own_rate(self.norm_lr, NORM_LR)}]
 
     def method_callbacks(self) -> list[Callback]:
         # A method's own come first, because they put the backbone into the state that a task starts from.
-        return [HeadFitting()]
+        return [HeadFitting(), RateProbe()]
 
     def prepare_method(self, training: bool) -> None:
         if self.frozen_statistics:
@@ -239,7 +242,7 @@ class SequenceModule(TaskModule):
     def identity(self) -> dict[str, Any]:
         # None for false, which is what a checkpoint from before these settings gives.
         switches = {name: getattr(self, name) or None for name in ("base", "fit_heads", "frozen_statistics")}
-        switches["norm_lr"] = None if self.norm_lr is None else "given"  # Its value may change.
+        switches["norm_lr"] = None if self.norm_lr is None or self.base else "given"  # Its value may change.
         return {**switches, **super().identity(), "pack": self.origin and self.origin.seal}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

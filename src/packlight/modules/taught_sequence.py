@@ -42,7 +42,8 @@ class TaughtSequence(Taught, SequenceModule):
         self.distiller = nn.ModuleList(lesson.distiller for lesson in self.lessons.values())
 
     def _teacher_by_task(self) -> dict[str, Teaching]:
-        tasks, chosen = list(self.data.tasks), {}
+        tasks = list(self.data.tasks)
+        chosen: dict[str, Teaching] = {}
         for settings in self.teachers:
             if settings.task is not None and settings.task not in tasks:
                 raise PacklightError(

@@ -19,7 +19,7 @@ class _StraightThrough(torch.autograd.Function):
         return torch.where(scores >= 0, weight, 0)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         return gradient, gradient * ctx.saved_tensors[0]
 
 

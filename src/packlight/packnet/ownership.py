@@ -26,6 +26,12 @@ def prunable_weights(backbone: nn.Module) -> State:
     return {key: tensor for key, tensor in state_of(backbone).items() if id(tensor) in found}
 
 
+def other_parameters(backbone: nn.Module) -> list[nn.Parameter]:
+    """The parameters that are not prunable: gains, shifts, biases, embeddings and the like."""
+    prunable = set(map(id, prunable_weights(backbone).values()))
+    return [parameter for parameter in backbone.parameters() if id(parameter) not in prunable]
+
+
 def uniform_owners(weights: Mapping[str, Tensor], owner: int) -> State:
     """Owner maps, on the CPU, that give every weight to `owner`."""
     return {key: torch.full(weight.shape, owner, dtype=torch.uint8) for key, weight in weights.items()}
