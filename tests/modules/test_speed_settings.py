@@ -3,8 +3,9 @@
 import pytest
 import torch
 import yaml
-from support import ON_A_BASE, (
+from support import (
     DROPOUT_NET,
+    ON_A_BASE,
     TASKS,
     WITNESS,
     cli,
