@@ -53,13 +53,11 @@ class PackNetTask(TaughtSequence):
 
     def _share_out(self, tasks: list[str]) -> dict[str, float]:
         """The pruning ratio of each task that finds free weights."""
-        free, limit = (
-            [weight.numel() for weight in prunable_weights(self.backbone).values()],
-            self.prune_ratio,
-        )
+        free = [weight.numel() for weight in prunable_weights(self.backbone).values()]
         require(free, f"backbone {self.spec.name!r} has no convolution or linear layer to prune.")
         if self.base:
             return {}
+        limit = self.prune_ratio
         if self.accuracy_budget is not None:
             limit = _MOST_WITHIN_BUDGET if limit is None else limit
             require(
