@@ -80,7 +80,7 @@ def test_a_base_run_is_exported_inspected_scored_and_reported(base_run, capsys):
     for key, layer in results("run")["layers"].items():
         assert inspected["layers"][key]["masked"] == layer["masked"]
     assert cli("inspect", pack) == 0
-    assert "a shared base of 2,808 weights" in capsys.readouterr().out
+    assert "2,808 of 2,808 weights are a shared base" in capsys.readouterr().out
     assert cli("test", "--ckpt_path", "run/last.ckpt") == 0
     assert results("run", "results-test.json")["mean_top1"] == results("run")["mean_top1"]
     assert cli("report", "run", "--out", "report.html") == 0

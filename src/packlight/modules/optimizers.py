@@ -76,7 +76,20 @@ def _fuses(kind: type[Optimizer], args: dict[str, Any], parameters: list[nn.Para
     )
 
 
-class WithAdam(Optimizer):
+class _InParts(Optimizer):
+    """Several optimisers that Lightning steps, saves and loads as one."""
+
+    _parts: list[Optimizer]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"parts": [part.state_dict() for part in self._parts]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for part, state in zip(self._parts, state_dict["parts"], strict=True):
+            part.load_state_dict(state)
+
+
+class WithAdam(_InParts):
     """A phase's optimiser, and beside it Adam for the groups that have an `own_lr`."""
 
     def __init__(self, main: Optimizer, groups: list[dict[str, Any]]) -> None:
@@ -93,19 +106,15 @@ class WithAdam(Optimizer):
         adam.step()
         return loss
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"parts": [part.state_dict() for part in self._parts]}
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for part, state in zip(self._parts, state_dict["parts"], strict=True):
-            part.load_state_dict(state)
+        super().load_state_dict(state_dict)
         main, adam = self._parts
         self.param_groups = [*main.param_groups, *adam.param_groups]
         for group, rate in zip(adam.param_groups, self._rates, strict=True):
             group["own_lr"] = rate  # Like any rate, it may change on resuming.
 
 
-class _MuonWithAdamW(Optimizer):
+class _MuonWithAdamW(_InParts):
     """Muon takes only matrices. Kernels are shown to it as matrices, and vectors go to AdamW."""
 
     def __init__(self, groups: list[dict[str, Any]], args: dict[str, Any]) -> None:
@@ -123,10 +132,3 @@ class _MuonWithAdamW(Optimizer):
                 group["lr"] = self.param_groups[0]["lr"] * group.get("lr_factor", 1)
             part.step()
         return loss
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"parts": [part.state_dict() for part in self._parts]}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for part, state in zip(self._parts, state_dict["parts"], strict=True):
-            part.load_state_dict(state)

@@ -8,7 +8,7 @@ from packlight.networks.state import State
 from packlight.pack.pack import Pack
 from packlight.packnet.ownership import count_by_owner
 from packlight.report.record import weight_totals
-from packlight.report.text import printable, table, unowned
+from packlight.report.text import printable, table
 
 
 def describe(pack: Pack, stored_bytes: int) -> dict[str, Any]:
@@ -36,7 +36,7 @@ def describe(pack: Pack, stored_bytes: int) -> dict[str, Any]:
             key: {
                 **weight_totals(sum(counts), sum(counts[1:]), contents.base),
                 "owned": counts[1:],
-                "masked": [by_layer.get(key, 0) for by_layer in masked],
+                **({"masked": [m.get(key, 0) for m in masked]} if contents.base or any(masked) else {}),
             }
             for key, counts in layers.items()
         },
@@ -49,7 +49,9 @@ def as_text(found: dict[str, Any]) -> str:
     """The result of `describe` as two tables between a few lines."""
     tasks, weights = found["tasks"], found["weights"]
     # On a base no task owns a weight, and what sets tasks apart is what they mask.
-    rest, counted = ("base", "masked") if "base" in weights else ("free", "owned")
+    rest, said, counted = (
+        ("base", "a shared base", "masked") if "base" in weights else ("free", "free", "owned")
+    )
     kinds = dict.fromkeys([counted, *("masked" for task in tasks.values() if task["weights_masked"])])
     keys = ("top1", "top5", *(f"weights_{kind}" for kind in kinds))
     by_task = table(
@@ -72,7 +74,7 @@ def as_text(found: dict[str, Any]) -> str:
     return (
         f"{printable(found['backbone']['name'])} with {len(tasks)} task(s). Every seal holds.\n\n"
         f"{by_task}\n\nWeights {counted}, by layer:\n{by_layer}\n\n"
-        f"The pack has {unowned(weights)}. It takes "
+        f"{weights[rest]:,} of {weights['total']:,} weights are {said}. The pack takes "
         f"{found['stored_bytes'] / 1e6:,.2f} MB, and separate networks "
         f"{found['separate_networks_bytes'] / 1e6:,.2f} MB."
     )

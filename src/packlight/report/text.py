@@ -48,12 +48,11 @@ def summary(results: dict[str, Any]) -> str:
     if results.get("backward_transfer") is not None:
         totals.append(f"backward transfer {100 * results['backward_transfer']:+.1f} points")
     if "weights" in results:
-        totals.append(unowned(results["weights"]))
+        totals.append(_unowned(results["weights"]))
     return table(["task", *(_COLUMNS[key] for key in keys)], rows) + "\n\n" + ", ".join(totals)
 
 
-def unowned(weights: dict[str, int]) -> str:
-    """What a pack has that is no task's."""
+def _unowned(weights: dict[str, int]) -> str:
     if "base" in weights:
         return f"a shared base of {weights['base']:,} weights"
     return f"{weights['free']:,} of {weights['total']:,} weights free"
