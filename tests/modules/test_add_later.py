@@ -90,7 +90,8 @@ def test_a_full_pack_is_refused_with_a_cure(capsys):
 @pytest.mark.parametrize("start", [{"model.reserve": 0}, {"model": "Classifier", "data.tasks": TASKS[1:2]}])
 def test_a_full_pack_takes_new_tasks_with_masks(start):
     old = fit("old", start)
-    new = fit("new", {**LATER, "model.masks": True, "model.mask_lr": 0.2, "data.tasks": NEW})
+    recipe = {"model.masks": True, "model.norm": "per_task", "model.epochs": 8}
+    new = fit("new", {**LATER, **recipe, "data.tasks": NEW})
     newer = fit(
         "newer", {**LATER, "model.pack": "new/pack.safetensors", "data.tasks": [{**NEW[0], "name": "z"}]}
     )
