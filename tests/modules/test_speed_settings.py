@@ -11,11 +11,10 @@ from support import (
     cli,
     fit,
     fit_args,
-    logits,
     pack_bytes,
     refusal,
     results,
-    witnessed_logits,
+    unchanged,
 )
 from torch._dynamo.testing import CompileCounter
 
@@ -23,10 +22,6 @@ from packlight.cli import hardware
 from packlight.modules.optimizers import build_optimizer
 from packlight.modules.packnet_task import PackNetTask
 from packlight.packnet.schedule import Phase
-
-
-def holds_old_tasks(run):
-    return all(torch.equal(logits(run, task), witnessed_logits(run, task)) for task in "abc")
 
 
 @pytest.fixture
@@ -64,7 +59,7 @@ def test_one_graph_serves_every_mask_on_a_base(compilations):
 
 @pytest.mark.slow
 def test_generated_code_holds_old_tasks():
-    assert holds_old_tasks(fit("run", {**WITNESS, "model.compile": True}))
+    assert unchanged(fit("run", {**WITNESS, "model.compile": True})) == [True] * 3
 
 
 @pytest.mark.parametrize("name", ["SGD", "AdamW"])
@@ -133,7 +128,7 @@ def test_a_gpu_run_learns_holds_old_tasks_and_resumes(case):
     settings = {**WITNESS, **GPU_CASES[case], "trainer.accelerator": "cuda", "trainer.deterministic": True}
     fit("run", {**settings, "trainer.max_epochs": 4})
     assert cli("fit", "--ckpt_path", "run/last.ckpt") == 0
-    assert holds_old_tasks("run")
+    assert unchanged("run") == [True] * 3
     assert results("run")["mean_top1"] > 0.45
     if case not in ("compile", "graphs"):  # Generated kernels may differ from one process to the next.
         assert pack_bytes("run") == pack_bytes(fit("whole", settings))

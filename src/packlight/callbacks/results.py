@@ -83,7 +83,7 @@ class Results(BoundaryCallback):
                 module.record.note(task.name, **task.results, recorded=True)
             owned = {key: counts[number] for key, counts in layers.items()}
             module.record.ownership[task.name] = owned
-            if task.masks:
+            if task.masks and task.name not in module.record.masked:  # A sealed mask is counted once.
                 module.record.masked[task.name] = task.masked_weights()
         packs, module.record.base = len(pack_paths(module)), contents.base
         module.record.layer_sizes = {key: packs * sum(counts) for key, counts in layers.items()}

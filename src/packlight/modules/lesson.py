@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from packlight.distill.distiller import SAME_CLASS_LOSSES, Distiller, Pair, plan_terms
 from packlight.errors import listing, require
-from packlight.modules.teacher import Teacher
+from packlight.modules.teacher import Teacher, load_teacher
 from packlight.networks.taps import Survey
 from packlight.report.text import table
 from packlight.seeds import seeded
@@ -56,6 +57,12 @@ class Teaching:
         if self.pairs is not None:
             self.pairs = [Pair(**pair) if isinstance(pair, dict) else pair for pair in self.pairs]
         return self
+
+    def loader(self, allow_import: bool, learner: str | None = None) -> Callable[[], Teacher]:
+        """What reads this teacher from its pack or its published weights."""
+        return partial(
+            load_teacher, self.teacher, self.teacher_task, self.teacher_size, allow_import, learner
+        )
 
 
 class Lesson:

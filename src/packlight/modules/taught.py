@@ -25,9 +25,8 @@ class Taught(TaskModule):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.lessons: dict[
-            str, Lesson
-        ] = {}  # By task. There are none outside `fit`: scoring needs no teacher.
+        # By task. There are none outside `fit`: scoring needs no teacher.
+        self.lessons: dict[str, Lesson] = {}
 
     def add_lesson(self, task: str, settings: Teaching, load: Callable[[], Teacher]) -> Lesson:
         student = Survey(self.backbone, self.blank_images(2), "student")

@@ -11,7 +11,7 @@ from packlight.errors import PacklightError, nearest, require
 from packlight.modules.lesson import Teaching
 from packlight.modules.sequence import SequenceModule
 from packlight.modules.taught import Taught
-from packlight.modules.teacher import SELF, Teacher, load_teacher, teacher_in
+from packlight.modules.teacher import SELF, Teacher, teacher_in
 from packlight.networks.state import snapshot, state_of
 from packlight.pack.contents import Contents, PackedTask
 from packlight.pack.pack import Pack
@@ -29,8 +29,7 @@ class TaughtSequence(Taught, SequenceModule):
         super().prepare_method(training)
         self._scores_only = not training
         for task, settings in self._teacher_by_task().items() if training else ():
-            source = settings.teacher, settings.teacher_task, settings.teacher_size
-            load = partial(load_teacher, *source, self.allow_import, task)
+            load = settings.loader(self.allow_import, task)
             try:
                 if settings.teacher == SELF:
                     self._check_teaches_itself(task, settings)

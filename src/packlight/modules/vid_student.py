@@ -1,13 +1,12 @@
 """Distillation: one task, learnt from labels and from a teacher."""
 
-from functools import partial
 from typing import Any
 
 from packlight.distill.distiller import Pair
 from packlight.modules.classifier import Classifier
 from packlight.modules.lesson import Lesson, Teaching
 from packlight.modules.taught import Taught
-from packlight.modules.teacher import Teacher, load_teacher
+from packlight.modules.teacher import Teacher
 
 
 class VIDStudent(Taught, Classifier):
@@ -68,10 +67,9 @@ class VIDStudent(Taught, Classifier):
 
     def prepare_method(self, training: bool) -> None:
         if training:
-            (task,), settings = self.data.tasks, self.teaching
-            source = settings.teacher, settings.teacher_task, settings.teacher_size
-            load = partial(load_teacher, *source, self.allow_import)
-            self.distiller = self.add_lesson(task, settings, load).distiller
+            (task,) = self.data.tasks
+            load = self.teaching.loader(self.allow_import)
+            self.distiller = self.add_lesson(task, self.teaching, load).distiller
 
     def findings(self) -> dict[str, Any]:
         return {"distillation": self._lesson.findings(self.record.epochs[-1])} if self._lesson else {}

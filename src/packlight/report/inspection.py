@@ -15,18 +15,19 @@ def describe(pack: Pack, stored_bytes: int) -> dict[str, Any]:
     """Tasks, ownership and sizes. The seals are sound, or the pack would not have loaded."""
     contents = pack.contents
     layers = {key: count_by_owner(owners, len(pack.tasks)) for key, owners in contents.owners.items()}
+    masked = [task.masked_weights() for task in contents.tasks]
     tasks = {
         task.name: {
             **task.results,
             "classes": task.classes,
             "preprocess": asdict(task.preprocess),
             "weights_owned": sum(counts[number] for counts in layers.values()),
-            "weights_masked": sum(task.masked_weights().values()),
+            "weights_masked": sum(masked[number - 1].values()),
             "seal": task.seal,
         }
         for number, task in enumerate(contents.tasks, start=1)
     }
-    total, masked = sum(map(sum, layers.values())), [task.masked_weights() for task in contents.tasks]
+    total = sum(map(sum, layers.values()))
     backbone_bytes = _bytes(contents.weights) + _bytes(contents.shared)
     return {
         "backbone": asdict(contents.spec),
