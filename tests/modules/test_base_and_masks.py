@@ -164,6 +164,31 @@ def test_a_fitted_head_classifies_before_any_step():
     assert results(fit("run", settings))["mean_top1"] > 0.75
 
 
+@pytest.mark.parametrize(
+    ("model", "fitted"), [("PackNetTask", [False, True, True]), ("IndividualNetworks", [False] * 3)]
+)
+def test_no_head_is_fitted_to_a_random_backbone(model, fitted):
+    def heads(fit_heads):
+        still = {"model": model, "model.lr": 0, "model.epochs": 1, "model.retrain_epochs": 0}
+        run = fit(f"{fit_heads}", {**still, **WITNESS, "model.fit_heads": fit_heads})
+        return [torch.load(run / f"{task}-rank0.pt")["head"]["weight"] for task in "abc"]
+
+    assert [not torch.equal(*pair) for pair in zip(heads(False), heads(True), strict=True)] == fitted
+
+
+def test_the_recipe_from_scratch_learns_and_takes_a_task_later():
+    recipe = {"config": "from-scratch", "model.epochs": ..., "model.retrain_epochs": ...}
+    whole = fit("whole", {**recipe, **WITNESS})
+    assert unchanged(whole) == [True] * 3
+    tasks = results(whole)["tasks"].values()
+    assert [task["weights_owned"] for task in tasks] == [2808 / 4] * 3
+    assert sum(task["weights_masked"] for task in tasks) > 0
+    assert min(task["top1"] for task in tasks) > 0.85
+    fit("old", {**recipe, "data.tasks": TASKS[:2], "model.reserve": 2})
+    later = fit("new", {**recipe, "data.tasks": TASKS[2:], "model.pack": "old/pack.safetensors"})
+    assert torch.equal(logits(later, "c"), logits(whole, "c"))
+
+
 def test_separate_networks_get_the_same_recipe():
     found = results(fit("run", {**ON_A_BASE, "model": "IndividualNetworks", "model.epochs": ...}))
     assert found["epochs"]["planned"] == 3 * 4

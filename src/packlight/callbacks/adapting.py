@@ -26,8 +26,11 @@ class HeadFitting(BoundaryCallback):
     """A random head would send noise into the backbone, in the very steps that have the highest rate."""
 
     def on_task_start(self, module: SequenceModule, task: str) -> None:
+        # A random backbone has no running statistics yet, so training would see features of another scale.
+        if not module.fit_heads or module.starts_at_random():
+            return
         for name in module.phase.tasks:
-            if module.fit_heads and not module.comes_trained(name):
+            if not module.comes_trained(name):
                 _fit(module, name)
 
 

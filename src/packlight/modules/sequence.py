@@ -77,7 +77,8 @@ class SequenceModule(TaskModule):
             norm_lr: Train gains, biases and the backbone's other tensors that are not prunable with Adam,
                 from this rate. Null is 0.01 on a base, or less on a sensitive one. Elsewhere it leaves them
                 to the optimizer.
-            fit_heads: Start each head as a logistic regression on the features. Null is true on a base.
+            fit_heads: Start each head as a logistic regression on the features, unless the backbone is still
+                random. Null is true on a base.
             frozen_statistics: Never update BatchNorm's running statistics, and train with them. Null is
                 true on a base.
             teachers: Teachers for tasks, like {task: cars, teacher: cars.safetensors}. Later entries win.
@@ -168,6 +169,10 @@ class SequenceModule(TaskModule):
         return task == first and (
             self.pretrained_head or (self.origin is not None and self.origin.hands_over(task, listed.classes))
         )
+
+    def starts_at_random(self) -> bool:
+        """Whether the task in training starts from a backbone that has learnt nothing."""
+        return not (self.pretrained or self.origin or self.finished_tasks())
 
     def train_and_retrain(self, task: str, gently: float) -> tuple[Phase, Phase]:
         """A task's two phases as the settings describe them. `gently` scales SGD's default rate."""

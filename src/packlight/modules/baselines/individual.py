@@ -29,6 +29,9 @@ class IndividualNetworks(FineTune):
     def method_callbacks(self) -> list[Callback]:
         return [_FreshNetworks(), *super().method_callbacks()]
 
+    def starts_at_random(self) -> bool:
+        return not (self.pretrained or self.origin)
+
     def network(self, task: str) -> Network:
         return classifier(self.standardise, self._backbone_of(task), self.head(task))
 
