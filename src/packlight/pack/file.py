@@ -20,7 +20,7 @@ from packlight.pack.bits import from_bit_planes, to_bit_planes
 from packlight.pack.contents import Contents, PackedTask
 from packlight.pack.pack import Pack
 from packlight.pack.seal import verify_seals
-from packlight.packnet.ownership import FREE, MAX_TASKS, total_by_owner, visible_to
+from packlight.packnet.ownership import FREE, MAX_TASKS, total_by_owner
 
 FORMAT_VERSION = 2
 MAX_HEADER_BYTES = 64 << 20
@@ -34,7 +34,7 @@ def save_pack(contents: Contents, path: Path) -> None:
     codes = [owner for owner, weights in enumerate(total_by_owner(owners, count)) if weights]
     tensors = {f"shared/{key}": tensor for key, tensor in contents.shared.items()}
     for key, weight in contents.weights.items():
-        tensors[f"weights/{key}"] = weight if contents.base else visible_to(count, weight, owners[key])
+        tensors[f"weights/{key}"] = weight if contents.base else weight.masked_fill(owners[key] == FREE, 0)
         tensors[f"owners/{key}"] = to_bit_planes(owners[key], codes)
     for number, task in enumerate(contents.tasks, start=1):
         tensors |= {f"head{number}/{key}": tensor for key, tensor in task.head.items()}

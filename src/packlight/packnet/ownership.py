@@ -37,11 +37,6 @@ def uniform_owners(weights: Mapping[str, Tensor], owner: int) -> State:
     return {key: torch.full(weight.shape, owner, dtype=torch.uint8) for key, weight in weights.items()}
 
 
-def visible_to(task: int, weight: Tensor, owners: Tensor) -> Tensor:
-    """`weight` as task number `task` sees it: its own and earlier tasks' entries, and zero elsewhere."""
-    return torch.where((owners != FREE) & (owners <= task), weight, 0)
-
-
 def count_by_owner(owners: Tensor, tasks: int) -> list[int]:
     """How many weights are free, then how many each of `tasks` tasks owns."""
     counts = torch.bincount(owners.reshape(-1), minlength=tasks + 1)
