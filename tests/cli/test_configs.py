@@ -86,11 +86,34 @@ def test_names_in_flags_stay_text(name):
         (b"modle: {epochs: 1}\n", "modle"),
         (b"data: {root: photos}\n", "data.tasks is not"),
         (b"data: {tasks: [{root: x}]}\n", "name"),
+        (
+            b"model:\n  init_args:\n    schedule:\n",
+            "model.schedule is empty. Give it a value, or leave it out",
+        ),
+        (b"model: {init_args: {prune_steps: null}}\n", "model.prune_steps is empty"),
+        (b"model: {class_path: Classifier, init_args: {epochs: null}}\n", "leave it out for 8."),
+        (
+            b"model: {init_args: {teachers: [{teacher: self, dkd_beta: null}]}}\n",
+            "teachers.dkd_beta is empty",
+        ),
+        (b"data: {batch_size: null}\n", "data.batch_size is empty"),
+        (b"data: {tasks: [{name: a, source: null}]}\n", "data.tasks.source is empty"),
     ],
 )
 def test_a_faulty_config_is_answered_with_its_cause(content, cause, capsys):
     Path("x.yaml").write_bytes(content)
     assert cause in refusal(capsys, "fit", "--config", "x.yaml")
+
+
+def test_sections_and_switches_may_be_empty():
+    Path("x.yaml").write_text("model:\n  init_args:\n    # lr: 1\ndata:\n  # batch_size: 8\n")
+    small = ["--data.tasks", "[{name: a, source: digits, per_class: 2}]", "--data.image_size", 8]
+    small += ["--model.epochs", 1, "--model.retrain_epochs", 0]
+    Path("y.yaml").write_text("model: {init_args: {pretrained: null}}\ndata: {split_seed: null}\n")
+    empty = ["--config", "x.yaml", "--config", "y.yaml"]
+    assert cli("fit", *small, *empty, "--trainer.default_root_dir", "empty") == 0
+    assert results("empty")["epochs"]["planned"] == 1
+    assert pack_of("empty").tasks == ["a"]
 
 
 def test_shipped_configs_are_found_by_name_from_any_folder(capsys):

@@ -15,7 +15,7 @@ from packlight.distill.distiller import Pair
 from packlight.modules.lesson import Teaching
 from packlight.modules.recipe import Override
 
-_ENTRIES = {"tasks": TaskSpec, "overrides": Override, "teachers": Teaching, "pairs": Pair}
+ENTRIES = {"tasks": TaskSpec, "overrides": Override, "teachers": Teaching, "pairs": Pair}
 _SECTIONS = ("config", "c", "data", "model", "init_args")
 
 
@@ -34,9 +34,11 @@ def with_whole_entries(args: list[str]) -> list[str]:
 def _whole(name: str, value: Any) -> Any:
     key = name.rpartition(".")[2]
     if key in _SECTIONS and isinstance(value, dict):
-        return {inner: _whole(inner, part) for inner, part in value.items()}
-    if key in _ENTRIES and isinstance(value, list):
-        return [_whole_entry(_ENTRIES[key], entry) for entry in value]
+        # A section whose lines are all commented out is null, and sets nothing.
+        given = {inner: part for inner, part in value.items() if part is not None or inner not in _SECTIONS}
+        return {inner: _whole(inner, part) for inner, part in given.items()}
+    if key in ENTRIES and isinstance(value, list):
+        return [_whole_entry(ENTRIES[key], entry) for entry in value]
     return value
 
 

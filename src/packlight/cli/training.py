@@ -26,6 +26,7 @@ from packlight.cli import run_folder
 from packlight.cli.configs import flag_value, inline_configs, split_flags
 from packlight.cli.entries import with_whole_entries
 from packlight.cli.hardware import default_precision, keep_freed_memory
+from packlight.cli.nulls import refuse_nulls
 from packlight.data.datamodule import TaskData
 from packlight.data.tasks import DEFAULT_ROOT
 from packlight.errors import PacklightError, require
@@ -130,6 +131,7 @@ class TrainingCLI(LightningCLI):
             settings.trainer.precision = self.saved["config"]["trainer"]["precision"]
         settings.trainer.default_root_dir = None  # A run's folder can be moved, so no file names it.
         config = json.loads(self._parser(self.command).dump(settings, format="json", skip_unset=False))
+        refuse_nulls(config)
         settings.trainer.default_root_dir = str(self.folder)
         run_id = (self.saved or {}).get("run_id") or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)
         _point_wandb_at(settings.trainer.logger, self.folder, run_id)
