@@ -170,9 +170,13 @@ class SequenceModule(TaskModule):
             self.pretrained_head or (self.origin is not None and self.origin.hands_over(task, listed.classes))
         )
 
+    def is_from_scratch(self) -> bool:
+        """Whether the run starts from neither pretrained weights nor a pack."""
+        return not (self.pretrained or self.origin)
+
     def starts_at_random(self) -> bool:
         """Whether the task in training starts from a backbone that has learnt nothing."""
-        return not (self.pretrained or self.origin or self.finished_tasks())
+        return self.is_from_scratch() and not self.finished_tasks()
 
     def train_and_retrain(self, task: str, gently: float) -> tuple[Phase, Phase]:
         """A task's two phases as the settings describe them. `gently` scales SGD's default rate."""

@@ -30,7 +30,7 @@ class IndividualNetworks(FineTune):
         return [_FreshNetworks(), *super().method_callbacks()]
 
     def starts_at_random(self) -> bool:
-        return not (self.pretrained or self.origin)
+        return self.is_from_scratch()
 
     def network(self, task: str) -> Network:
         return classifier(self.standardise, self._backbone_of(task), self.head(task))

@@ -34,6 +34,6 @@ class ClassifierOnly(FineTune):
 
     def plan(self) -> list[Phase]:
         phases = [replace(self.whole_phase(task, 1.0), name="head") for task in self.data.tasks]
-        if not (self.pretrained or self.origin):
+        if self.is_from_scratch():
             phases[0] = replace(phases[0], name="train")
         return phases
