@@ -1,4 +1,4 @@
-"""Makes a later list of tasks, overrides, teachers or pairs replace an earlier one.
+"""Makes a later list of tasks, overrides, teachers or pairs replace an earlier one, and drops empty sections.
 
 jsonargparse merges two lists of one length entry by entry, so a new task would silently keep the `classes`
 or the `per_class` of the one that stood in its place.

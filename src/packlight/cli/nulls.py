@@ -19,11 +19,13 @@ def refuse_nulls(config: dict[str, Any]) -> None:
 def _check(where: str, kind: type, settings: dict[str, Any]) -> None:
     parameters = _own_parameters(kind)
     for key, value in settings.items():
-        if key in parameters and value is None and not _takes_null(parameters[key]):
+        if key not in parameters:
+            continue
+        if value is None and not _takes_null(parameters[key]):
             raise PacklightError(
                 f"{where}.{key} is empty. Give it a value, or leave it out for {parameters[key].default}."
             )
-        if key in parameters and key in ENTRIES:
+        if key in ENTRIES:
             for entry in value or []:
                 _check(f"{where}.{key}", ENTRIES[key], entry)
 
