@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 import packlight
 from packlight.cli.hardware import keep_freed_memory
+from packlight.inference.pack import Pack
 from packlight.networks.backbones import BackboneSpec, build_network
 from packlight.norm import fold_batchnorm
-from packlight.pack.pack import Pack
 
 
 @torch.inference_mode()

@@ -14,18 +14,18 @@ from torch import nn
 from torchvision.models import vgg
 
 import packlight
-from packlight.callbacks.sequence import BoundaryCallback
 from packlight.cli.main import main
-from packlight.data.images import square_pixels
+from packlight.images.decoding import square_pixels
 from packlight.networks.backbones import BackboneSpec, build_backbone, sized
 from packlight.networks.builtin import convnet
 from packlight.networks.classifier import Preprocess, Standardise, classifier
 from packlight.networks.state import snapshot, state_of
-from packlight.pack.bits import to_bits
-from packlight.pack.contents import PackedTask
-from packlight.pack.file import save_pack
+from packlight.pack.format import save_pack
 from packlight.pack.ledger import Ledger
+from packlight.pack.records import PackedTask
+from packlight.packnet.bits import to_bits
 from packlight.seeds import seeded
+from packlight.training.callbacks.boundaries import BoundaryCallback
 
 ROOT = Path(__file__).parent.parent
 CONFIGS = ROOT / "configs"

@@ -3,19 +3,24 @@
 from importlib import import_module
 from typing import Any
 
+from packlight.released.paths import answer_released_paths
+
+answer_released_paths()
+
 # Resolved on first use, so that `packlight --help` imports no torch and `load_pack` no Lightning.
 _HOMES = {
-    "PackNetTask": "packlight.modules.packnet_task",
-    "Classifier": "packlight.modules.classifier",
-    "VIDStudent": "packlight.modules.vid_student",
-    "BNReference": "packlight.modules.bn_reference",
-    "ClassifierOnly": "packlight.modules.baselines.plain",
-    "IndividualNetworks": "packlight.modules.baselines.individual",
-    "JointTraining": "packlight.modules.baselines.joint",
-    "LwF": "packlight.modules.baselines.lwf",
-    "FineTune": "packlight.modules.baselines.plain",
+    "TaskModule": "packlight.training.module",
+    "PackNetTask": "packlight.methods.packnet_task",
+    "Classifier": "packlight.methods.classifier",
+    "VIDStudent": "packlight.methods.vid_student",
+    "BNReference": "packlight.methods.bn_reference",
+    "ClassifierOnly": "packlight.methods.fine_tune",
+    "IndividualNetworks": "packlight.methods.individual",
+    "JointTraining": "packlight.methods.joint",
+    "LwF": "packlight.methods.lwf",
+    "FineTune": "packlight.methods.fine_tune",
     "TaskData": "packlight.data.datamodule",
-    "load_pack": "packlight.pack.file",
+    "load_pack": "packlight.inference.pack",
     "PacklightError": "packlight.errors",
 }
 __all__ = list(_HOMES)

@@ -15,7 +15,7 @@ from support import (
     write_images,
 )
 
-from packlight.modules.packnet_task import PackNetTask
+from packlight.methods.packnet_task import PackNetTask
 from packlight.packnet.pruning import furthest_ratio
 
 GRADUAL = {"model.prune_steps": 3, "model.retrain_epochs": 2, "model.prune_ratio": 0.875}
@@ -72,7 +72,7 @@ def test_two_ranks_agree_on_steps_within_a_budget():
 
 
 def test_a_task_that_a_budget_leaves_no_weights_is_named_and_finished(monkeypatch, caplog):
-    monkeypatch.setattr("packlight.callbacks.pruning.furthest_ratio", lambda low, *_: low)
+    monkeypatch.setattr("packlight.training.callbacks.pruning.furthest_ratio", lambda low, *_: low)
     run = fit("run", {**BUDGET, **WITNESS, "model.norm": "frozen"})
     assert "No weight is free for task 'b'" in caplog.text
     assert (results(run)["tasks"]["b"]["weights_owned"], results(run)["finished"]) == (0, True)

@@ -7,12 +7,12 @@ import torch
 from PIL import Image
 from support import fit, pack_bytes, write_images
 
-from packlight.data.augment import random_crop, random_flip, random_resized_crop
 from packlight.data.batches import PADDING, Batches, Shard, plan_evaluation, plan_training
 from packlight.data.samples import Samples
 from packlight.data.store import open_store
 from packlight.data.tasks import TaskSpec, select_tasks
 from packlight.errors import PacklightError
+from packlight.images.augment import random_crop, random_flip, random_resized_crop
 from packlight.networks.classifier import Preprocess
 from packlight.seeds import generator
 

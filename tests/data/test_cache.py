@@ -7,9 +7,9 @@ from PIL import Image, ImageFilter
 from support import write_images
 
 from packlight.data import store
-from packlight.data.augment import random_crop, random_flip
 from packlight.data.folders import read_folder
-from packlight.data.images import Region, open_image, square_pixels
+from packlight.images.augment import random_crop, random_flip
+from packlight.images.decoding import Region, open_image, square_pixels
 from packlight.networks.classifier import Preprocess
 from packlight.seeds import generator
 

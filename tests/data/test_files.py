@@ -13,9 +13,9 @@ from PIL import Image
 from support import fit, fit_args, pack_bytes, refusal, results, write_images
 
 from packlight.data import store
-from packlight.data.images import UnreadableImageError, open_image
 from packlight.data.tasks import TaskSpec, select_tasks
 from packlight.errors import PacklightError
+from packlight.images.decoding import UnreadableImageError, open_image
 from packlight.networks.classifier import Preprocess
 
 COLOURS = np.random.default_rng(0).integers(0, 256, (2, 3, 3), np.uint8).repeat(16, 0).repeat(16, 1)

@@ -6,8 +6,8 @@ import pytest
 from support import fit_args, refusal
 from torchvision import datasets
 
-from packlight.data.images import square_pixels
 from packlight.data.sources import SOURCES
+from packlight.images.decoding import square_pixels
 from packlight.networks.classifier import Preprocess
 
 EXPECTED = {

@@ -8,8 +8,8 @@ import yaml
 from support import DROPOUT_NET, TASKS, TWO_RANKS, WITNESS, cli, fit, logits, pack_of, probe, results
 
 import packlight
-from packlight.modules.baselines.joint import JointTraining
-from packlight.modules.baselines.lwf import LwF
+from packlight.methods.joint import JointTraining
+from packlight.methods.lwf import LwF
 from packlight.networks.classifier import as_floats
 
 BASELINES = ["ClassifierOnly", "IndividualNetworks", "JointTraining", "LwF", "FineTune"]

@@ -18,10 +18,11 @@ from support import (
     witnessed_logits,
 )
 
-from packlight.callbacks import packing
-from packlight.modules.packnet_task import PackNetTask
-from packlight.pack import file, ledger
+from packlight.methods.packnet_task import PackNetTask
+from packlight.pack import format as file
+from packlight.pack import ledger
 from packlight.packnet.masks import WeightMasks
+from packlight.training.callbacks import packing
 
 DECAY = {"model.optimizer_args": {"weight_decay": 0.05}}
 CASES = {

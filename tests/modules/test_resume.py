@@ -10,8 +10,8 @@ import torch
 from lightning.pytorch import Callback
 from support import DROPOUT_NET, cli, fit, fit_args, pack_bytes, pack_of, process_args, refusal, results
 
-from packlight.callbacks import checkpoints
-from packlight.modules.base import TaskModule
+from packlight.training.callbacks import checkpoints
+from packlight.training.module import TaskModule
 
 
 def curves(folder):

@@ -19,9 +19,9 @@ from support import (
 from torch._dynamo.testing import CompileCounter
 
 from packlight.cli import hardware
-from packlight.modules.optimizers import build_optimizer
-from packlight.modules.packnet_task import PackNetTask
-from packlight.packnet.schedule import Phase
+from packlight.methods.packnet_task import PackNetTask
+from packlight.training.optimizers import build_optimizer
+from packlight.training.schedule import Phase
 
 
 @pytest.fixture

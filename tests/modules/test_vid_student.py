@@ -22,9 +22,9 @@ from support import (
     write_images,
 )
 
-from packlight.modules.teacher import load_teacher
-from packlight.modules.vid_student import VIDStudent
+from packlight.methods.vid_student import VIDStudent
 from packlight.networks.taps import tapped
+from packlight.training.teacher import load_teacher
 
 
 @pytest.fixture

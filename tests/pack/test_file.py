@@ -13,7 +13,8 @@ from support import PACK_KINDS, ROOT, TASKS, cli, fit, logits, pack_of, probe, r
 
 from packlight import PacklightError, load_pack
 from packlight.networks.backbones import BackboneSpec
-from packlight.pack import file, seal
+from packlight.pack import format as file
+from packlight.pack import seal
 
 PACK = Path("pack.safetensors")
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from packlight.packnet.learnt_masks import MaskedBackbone, MaskScores, initial_scores, masked
+from packlight.adapters.mask import MaskedBackbone, MaskScores, initial_scores, masked
 
 
 def test_a_score_gets_the_gradient_that_a_real_valued_mask_would():

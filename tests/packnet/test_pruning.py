@@ -3,7 +3,7 @@ import torch
 
 from packlight.packnet.masks import WeightMasks
 from packlight.packnet.pruning import smallest, task_ratios
-from packlight.packnet.schedule import Phase, Schedule
+from packlight.training.schedule import Phase, Schedule
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -12,8 +12,8 @@ from typing import Any
 
 from packlight.data.tasks import TaskSpec
 from packlight.distill.distiller import Pair
-from packlight.modules.lesson import Teaching
-from packlight.modules.recipe import Override
+from packlight.training.distillation import Teaching
+from packlight.training.recipe import Override
 
 ENTRIES = {"tasks": TaskSpec, "overrides": Override, "teachers": Teaching, "pairs": Pair}
 _SECTIONS = ("config", "c", "data", "model", "init_args")

@@ -8,14 +8,13 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from packlight.data.folders import images_in
-from packlight.data.images import UnreadableImageError
-from packlight.data.prediction import Predictor
 from packlight.errors import PacklightError, listing, require
 from packlight.files import user_path
-from packlight.pack.export import export_task
-from packlight.pack.file import load_pack
-from packlight.pack.pack import Pack
+from packlight.images.decoding import UnreadableImageError
+from packlight.images.listing import images_in
+from packlight.inference.export import export_task
+from packlight.inference.labelling import Labeller
+from packlight.inference.pack import Pack, load_pack
 from packlight.report.inspection import as_text, describe
 
 
@@ -35,13 +34,13 @@ def export(options: Namespace) -> int:
 def predict(options: Namespace) -> int:
     """Print a JSON line for each readable image. The status is 1 if anything was left out."""
     require(min(options.top_k, options.batch_size) >= 1, "--top-k and --batch-size must be 1 or more.")
-    predictor = Predictor(*_pack_and_task(options), _device(options.device), options.top_k)
+    labeller = Labeller(*_pack_and_task(options), _device(options.device), options.top_k)
     found = {given: _images_at(given) for given in options.paths}
     empty = [given for given, paths in found.items() if not paths]
     if empty:
         print(f"packlight: no images in {listing(empty)}", file=sys.stderr)
     paths, failures = [path for paths in found.values() for path in paths], len(empty)
-    for result in tqdm(predictor.run(paths, options.batch_size), total=len(paths), unit="image"):
+    for result in tqdm(labeller.run(paths, options.batch_size), total=len(paths), unit="image"):
         if isinstance(result, UnreadableImageError):
             failures += 1
             tqdm.write(f"packlight: {result}", file=sys.stderr)

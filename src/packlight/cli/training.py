@@ -20,8 +20,6 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 
 import packlight
-from packlight.callbacks.checkpoints import read_checkpoint
-from packlight.callbacks.progress import PhaseBar
 from packlight.cli import run_folder
 from packlight.cli.configs import flag_value, inline_configs, split_flags
 from packlight.cli.entries import with_whole_entries
@@ -31,10 +29,12 @@ from packlight.data.datamodule import TaskData
 from packlight.data.tasks import DEFAULT_ROOT
 from packlight.errors import PacklightError, require
 from packlight.files import user_path
-from packlight.modules.base import TaskModule
-from packlight.modules.teacher import names_a_pack
 from packlight.report import run_files
 from packlight.report.text import summary
+from packlight.training.callbacks.checkpoints import read_checkpoint
+from packlight.training.callbacks.phase_bar import PhaseBar
+from packlight.training.module import TaskModule
+from packlight.training.teacher import names_a_pack
 
 # DDP starts the other ranks by running the same command again. This tells them the first rank's folder.
 _FOLDER_VARIABLE = "PACKLIGHT_RUN_FOLDER"

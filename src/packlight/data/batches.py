@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from packlight.data.augment import centre_crop, random_crop, random_flip, random_resized_crop
-from packlight.data.images import UnreadableImageError, open_image
 from packlight.data.store import Store
+from packlight.images.augment import centre_crop, random_crop, random_flip, random_resized_crop
+from packlight.images.decoding import UnreadableImageError, open_image
 from packlight.seeds import generator
 
 PADDING = -1  # The label of an image that only evens out the ranks' shards, and is not scored.

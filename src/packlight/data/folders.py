@@ -1,34 +1,16 @@
 """Image folders: `ROOT/train/CLASS/*` with `val` or `test` beside it, or `ROOT/CLASS/*`."""
 
 import logging
-import os
-import unicodedata
-from collections.abc import Iterator
 from pathlib import Path
 
-from packlight.data.images import has_image_header
 from packlight.data.samples import Samples, Source
 from packlight.errors import listing, require
+from packlight.images.listing import composed, images_in, is_image, visible_entries
 
 log = logging.getLogger(__name__)
 
 LAYOUT = "Expected ROOT/CLASS/image, or ROOT/train/CLASS/image with val/ or test/ beside train/."
 SPLIT_NAMES = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
-# Some of these cannot be decoded. They are listed so that such photos are named, not passed over.
-_IMAGE_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".png",
-    ".webp",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".heic",
-    ".heif",
-    ".avif",
-)
-_SYSTEM_NAMES = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
 
 
 def read_folder(root: Path) -> Source:
@@ -52,44 +34,11 @@ def read_folder(root: Path) -> Source:
     return Source(classes, samples)
 
 
-def images_in(folder: Path) -> list[str]:
-    """The image files in a folder and below it, through symlinks, in an order that every system shares."""
-    return list(_walk(folder, frozenset()))
-
-
-def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[str]:
-    real = folder.resolve()
-    if real in ancestors:  # A symlink back up the tree.
-        return
-    for entry in _entries(folder):
-        if entry.is_dir():
-            yield from _walk(Path(entry.path), ancestors | {real})
-        elif _is_image(entry):
-            yield entry.path
-
-
-def _is_image(entry: os.DirEntry[str]) -> bool:
-    if entry.name.lower().endswith(_IMAGE_SUFFIXES):
-        return not entry.is_dir()
-    return entry.is_file() and has_image_header(Path(entry.path))
-
-
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        kept = [e for e in entries if not e.name.startswith(".") and e.name.lower() not in _SYSTEM_NAMES]
-    return sorted(kept, key=lambda entry: composed(entry.name))
-
-
-def composed(name: str) -> str:
-    """One spelling for accents: macOS stores them as separate characters."""
-    return unicodedata.normalize("NFC", name)
-
-
 def _split_folders(root: Path) -> dict[str, Path]:
-    folders = [Path(entry.path) for entry in _entries(root) if entry.is_dir()]
+    folders = [Path(entry.path) for entry in visible_entries(root) if entry.is_dir()]
     # A class may be called "train" or "test" too, but a class holds images and a split holds folders.
     named = [folder for folder in folders if folder.name.lower() in SPLIT_NAMES]
-    if not any(entry.is_dir() for folder in named for entry in _entries(folder)):
+    if not any(entry.is_dir() for folder in named for entry in visible_entries(folder)):
         require(len(named) < len(folders) or not named, f"{listing(named)} hold no class folders. {LAYOUT}")
         return {"train": root}
     found: dict[str, Path] = {}
@@ -97,11 +46,11 @@ def _split_folders(root: Path) -> dict[str, Path]:
         other = found.setdefault(SPLIT_NAMES[folder.name.lower()], folder)
         require(other == folder, f"{other} and {folder} name the same split. Keep one of them.")
     require("train" in found, f"{root} has {listing(f.name for f in named)} but no train folder. {LAYOUT}")
-    return {split: folder for split, folder in found.items() if split == "train" or _entries(folder)}
+    return {split: folder for split, folder in found.items() if split == "train" or visible_entries(folder)}
 
 
 def _class_folders(folder: Path) -> dict[str, Path]:
-    entries = _entries(folder)
+    entries = visible_entries(folder)
     broken = [e.path for e in entries if e.is_symlink() and not Path(e.path).exists()]
     require(not broken, f"{listing(broken)} link to nothing. Mend or remove them.")
     classes = {composed(entry.name): Path(entry.path) for entry in entries if entry.is_dir()}
@@ -110,6 +59,6 @@ def _class_folders(folder: Path) -> dict[str, Path]:
         len(classes) == sum(entry.is_dir() for entry in entries),
         f"two class folders in {folder} differ only in how their accents are stored. Merge them.",
     )
-    if loose := [entry.name for entry in entries if _is_image(entry)]:
+    if loose := [entry.name for entry in entries if is_image(entry)]:
         log.warning("%s in %s belong to no class folder and are left out.", listing(loose, 3), folder)
     return classes

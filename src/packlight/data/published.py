@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from packlight.data.folders import images_in, read_folder
-from packlight.data.images import Region
+from packlight.data.folders import read_folder
 from packlight.data.samples import Samples, Source
 from packlight.errors import PacklightError, require
+from packlight.images.decoding import Region
+from packlight.images.listing import images_in
 
 _CUB_TABLES = ("images", "image_class_labels", "train_test_split", "bounding_boxes", "classes")
 

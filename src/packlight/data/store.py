@@ -11,8 +11,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from packlight.data.cache import CacheEntry
-from packlight.data.images import Item, UnreadableImageError, open_image, square_pixels
 from packlight.data.samples import Samples
+from packlight.images.decoding import Item, UnreadableImageError, open_image, square_pixels
 from packlight.networks.classifier import Preprocess
 
 _CHUNK = 64

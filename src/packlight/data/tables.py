@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from packlight.data.folders import SPLIT_NAMES, composed
+from packlight.data.folders import SPLIT_NAMES
 from packlight.data.samples import Samples, Source
 from packlight.errors import PacklightError, listing, require
 from packlight.files import user_path
+from packlight.images.listing import composed
 
 _COLUMN_NAMES = {
     "path": ("path", "filepath", "imagepath", "file", "filename", "image"),

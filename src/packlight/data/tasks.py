@@ -8,11 +8,11 @@ from typing import Literal
 
 import numpy as np
 
-from packlight.data.folders import composed
 from packlight.data.samples import Samples, Source
 from packlight.data.sources import SOURCES
 from packlight.errors import PacklightError, listing, nearest, require
 from packlight.files import user_path
+from packlight.images.listing import composed
 
 Augmentation = Literal["crop", "flip", "resized_crop"]
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from packlight.errors import BrokenSealError, listing
 from packlight.networks.backbones import BackboneSpec
 from packlight.networks.state import State, assign, snapshot, state_of
-from packlight.pack.contents import Contents, PackedTask
+from packlight.pack.records import Contents, PackedTask
 from packlight.pack.seal import compute_seals, verify_seals
 from packlight.packnet.masks import WeightMasks
 from packlight.packnet.ownership import FREE, prunable_weights, uniform_owners

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from packlight.errors import BrokenSealError
 from packlight.networks.state import State
-from packlight.pack.contents import Contents
+from packlight.pack.records import Contents
 from packlight.packnet.ownership import FREE
 
 _CHUNK = 1 << 20

@@ -1,1 +1,1 @@
-"""PackNet in plain PyTorch: who owns each weight, pruning, masks, and the schedule of phases."""
+"""PackNet in plain PyTorch: who owns each weight, pruning, and holding weights as they are."""

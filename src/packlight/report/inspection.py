@@ -4,8 +4,8 @@ from dataclasses import asdict
 from typing import Any
 
 from packlight.errors import listing
+from packlight.inference.pack import Pack
 from packlight.networks.state import State
-from packlight.pack.pack import Pack
 from packlight.packnet.ownership import count_by_owner
 from packlight.report.record import weight_totals
 from packlight.report.text import printable, table

@@ -1,0 +1,1 @@
+"""Image files: finding, decoding, cropping and augmenting them. Training and inference share this."""

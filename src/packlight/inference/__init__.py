@@ -1,0 +1,1 @@
+"""Using a pack, in plain PyTorch: the network of a task, predictions, and export."""

@@ -1,0 +1,101 @@
+"""One task as an ordinary dense network, in a file that needs no packlight."""
+
+import json
+import logging
+import warnings
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from packlight.errors import PacklightError, require
+from packlight.files import write_atomically
+from packlight.inference.pack import Pack
+from packlight.networks.backbones import WITHOUT_BATCHNORM, BackboneSpec, build_network
+from packlight.networks.classifier import Pool
+from packlight.networks.state import State, snapshot
+from packlight.pack.format import is_pack
+from packlight.seeds import generator, seeded
+
+
+def export_task(pack: Pack, task: str, path: Path) -> None:
+    """Write a task as `.safetensors` or `.onnx`, with its class names and preprocessing as metadata."""
+    writers = {".safetensors": _safetensors, ".onnx": _onnx}
+    require(path.suffix.lower() in writers, f"cannot export to {path.name}: end it in .safetensors or .onnx.")
+    require(not is_pack(path), f"{path} is a pack, and the export would overwrite it. Choose another name.")
+    metadata = {
+        "task": task,
+        "classes": json.dumps(pack.classes(task)),
+        "preprocess": json.dumps(asdict(pack.preprocess(task))),
+        "seal": pack.task(task).seal,
+    }
+    write_atomically(path, writers[path.suffix.lower()](pack, task, metadata))
+
+
+def _safetensors(pack: Pack, task: str, metadata: dict[str, str]) -> bytes:
+    spec, network = pack.contents.spec, pack.network(task)
+    require(
+        not spec.args.get(WITHOUT_BATCHNORM),
+        f"this network is {spec.name!r} without its BatchNorm, so it loads into none. Export to .onnx.",
+    )
+    state = network.get_submodule("backbone").state_dict()
+    if spec.family == "factory":  # It may not take a number of classes, so the user replaces one layer.
+        name = pack.empty_backbone().classifier_name or "head"
+        state |= {f"{name}.{key}": tensor for key, tensor in pack.task(task).head.items()}
+        metadata |= {"classifier": name}
+    else:
+        spec = BackboneSpec(spec.name, {**spec.args, "num_classes": len(pack.classes(task))})
+        state = _in_original(spec, state, network, _example(pack, task))
+    metadata |= {"format": "pt", "architecture": spec.name, "arguments": json.dumps(spec.args)}
+    return save(snapshot(state), metadata)
+
+
+@torch.no_grad()
+def _in_original(spec: BackboneSpec, backbone: State, network: nn.Module, example: Tensor) -> State:
+    """The state dict of the makers' own network with the head as its classifier, checked on `example`."""
+    head = network.get_submodule("head").state_dict()
+    with seeded("export"):
+        original = build_network(spec).to(head["weight"].dtype).eval()
+    for key, tensor in original.state_dict().items():
+        # What the backbone lacks is the classifier: a linear layer, a 1x1 convolution, or an averaged two.
+        source = backbone.get(key, head.get(key.rpartition(".")[2]))
+        if source is not None and source.numel() == tensor.numel():
+            tensor.copy_(source.view(tensor.shape))
+    ours, theirs = network(example), Pool()(original(network.get_submodule("standardise")(example)))
+    require(
+        (ours - theirs).float().norm() <= max(1e-4, 8 * torch.finfo(ours.dtype).eps) * ours.float().norm(),
+        f"the classifier of {spec.name!r} is more than the linear layer of a head. Export to .onnx.",
+    )
+    return original.state_dict()
+
+
+def _onnx(pack: Pack, task: str, metadata: dict[str, str]) -> bytes:
+    require(find_spec("onnxscript"), "exporting to ONNX needs the onnx extra: pip install onnx onnxscript")
+    network = pack.network(task).float()
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # The exporter's notes on its own internals.
+            program = torch.onnx.export(
+                network,
+                (_example(pack, task),),
+                input_names=["images"],
+                output_names=["logits"],
+                dynamic_shapes=({0: "batch"},),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise PacklightError(f"torch cannot export this backbone to ONNX: {cause}") from error
+    assert program is not None
+    for node in program.model.graph:
+        node.metadata_props.clear()  # Stack traces, with the paths of this machine.
+    program.model.metadata_props.update(metadata)
+    return program.model_proto.SerializeToString()
+
+
+def _example(pack: Pack, task: str) -> Tensor:
+    size = pack.preprocess(task).size
+    return torch.rand(2, 3, size, size, generator=generator("export"))

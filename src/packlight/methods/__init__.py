@@ -1,0 +1,1 @@
+"""One file for each method: PackNet, distillation, BatchNorm, plain training, and the baselines."""

@@ -1,1 +1,0 @@
-"""The LightningModules. One training loop, in `base`, serves them all."""

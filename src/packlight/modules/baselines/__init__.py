@@ -1,1 +1,0 @@
-"""The methods that PackNet is compared with."""

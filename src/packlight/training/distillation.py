@@ -1,0 +1,156 @@
+"""What one task learns from one teacher: the settings, and the losses that they give."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from packlight.distill.distiller import SAME_CLASS_LOSSES, Distiller, Pair, plan_terms
+from packlight.errors import listing, require
+from packlight.networks.taps import Survey
+from packlight.report.text import table
+from packlight.seeds import seeded
+from packlight.training.teacher import Teacher, load_teacher
+
+# Chosen on held-out training images: see docs/distillation.md.
+SAME_CLASS_DEFAULT = {"vid": 10.0, "kd": 4.0}
+TRANSFER_DEFAULT = {"vid": 30.0}
+
+
+@dataclass
+class Teaching:
+    """A teacher for one task of a sequence, or for all.
+
+    Args:
+        teacher: A pack's path, a pretrained network's name, or self: the task's own network before pruning.
+        task: The task that learns. Null is every task.
+        teacher_task: Which task of the pack teaches. Null is its only one, or the one of the same name.
+        teacher_size: The image side at which a pretrained teacher runs. Null is that of its weights.
+        losses: The weight of each loss, as for VIDStudent.
+        pairs: The layers to pair, as for VIDStudent.
+        temperature: How much kd and dkd soften the logits.
+        dkd_beta: The weight that dkd gives to the classes other than the label.
+        variance_lr_factor: Scales how fast VID's variances learn.
+    """
+
+    teacher: str
+    task: str | None = None
+    teacher_task: str | None = None
+    teacher_size: int | None = None
+    losses: dict[str, float] | None = None
+    pairs: list[Pair] | None = None
+    temperature: float = 4.0
+    dkd_beta: float = 8.0
+    variance_lr_factor: float = 1.0
+
+    def checked(self) -> "Teaching":
+        """Itself, with pairs that were given as dicts converted. Wrong numbers are refused."""
+        require(self.temperature > 0, f"temperature must be above 0, not {self.temperature}.")
+        require(
+            min(self.dkd_beta, self.variance_lr_factor) >= 0,
+            "dkd_beta and variance_lr_factor must be 0 or more.",
+        )
+        require(
+            self.teacher_size is None or self.teacher_size > 0,
+            f"teacher_size must be 1 or more, not {self.teacher_size}.",
+        )
+        if self.pairs is not None:
+            self.pairs = [Pair(**pair) if isinstance(pair, dict) else pair for pair in self.pairs]
+        return self
+
+    def loader(self, allow_import: bool, learner: str | None = None) -> Callable[[], Teacher]:
+        """What reads this teacher from its pack or its published weights."""
+        return partial(
+            load_teacher, self.teacher, self.teacher_task, self.teacher_size, allow_import, learner
+        )
+
+
+class Lesson:
+    """Checks a teacher against its student at once, but holds it in memory only while it teaches."""
+
+    def __init__(
+        self,
+        settings: Teaching,
+        load: Callable[[], Teacher],
+        classes: list[str],
+        student: Survey,
+        features: int,
+    ) -> None:
+        self.settings, self._load, self._classes = settings, load, classes
+        self._teacher: Teacher | None = None
+        teacher = load()
+        same_classes, losses = teacher.match_classes(classes), settings.losses
+        if losses is None:
+            losses = SAME_CLASS_DEFAULT if same_classes else TRANSFER_DEFAULT
+        require(
+            same_classes or not any(losses.get(name) for name in SAME_CLASS_LOSSES),
+            "kd and dkd need a teacher that knows the student's classes by name, and this one lacks "
+            f"{listing([name for name in classes if name not in teacher.classes], 3)}. Use vid_lp.",
+        )
+        survey, logits = teacher.survey()
+        terms = plan_terms(losses, settings.pairs, survey, student)
+        self.distiller = Distiller(
+            terms, survey, student, logits, features, settings.temperature, settings.dkd_beta
+        )
+        self.task_weight, self.fingerprint, self.size = (
+            losses.get("task", 1.0),
+            teacher.fingerprint,
+            teacher.size,
+        )
+        rows = [
+            [
+                t.loss,
+                _layer(survey, t.teacher, "logits"),
+                _layer(student, t.student, "output"),
+                f"{t.weight:g}",
+            ]
+            for t in terms
+        ]
+        self.overview = table(["loss", "teacher", "student", "weight"], rows)
+
+    @property
+    def teacher(self) -> Teacher:
+        """The teacher, narrowed to what the terms need. The first use after `dismiss` loads it."""
+        if self._teacher is None:
+            with seeded("teacher"):  # A resumed run loads at another moment, and must draw the same numbers.
+                teacher = self._load()
+            require(
+                teacher.fingerprint == self.fingerprint,
+                f"the teacher {self.settings.teacher} has changed during the run. Put it back, and resume.",
+            )
+            teacher.match_classes(self._classes)
+            terms = self.distiller.terms
+            teacher.narrow_to(self.distiller.teacher_taps, any(term.teacher is None for term in terms))
+            self._teacher = teacher
+        return self._teacher
+
+    def dismiss(self) -> None:
+        self._teacher = None
+
+    def variance_groups(self) -> list[dict[str, Any]]:
+        """An optimiser group for each learnt variance."""
+        # A mean over channels divides each alpha's gradient by their number, and the factor undoes that:
+        # without it a variance hardly leaves its start. Weight decay would bias it.
+        alphas = [part.variance.alpha for part in self.distiller.vid_parts().values()]
+        return [
+            {"params": [a], "lr_factor": self.settings.variance_lr_factor * len(a), "weight_decay": 0.0}
+            for a in alphas
+        ]
+
+    def findings(self, latest: dict[str, Any]) -> dict[str, Any]:
+        """The teacher and each term, with its values in this row of the metrics."""
+        variances = self.distiller.vid_parts()
+        terms = [
+            {
+                **term._asdict(),
+                "value": latest[f"train_{term.name}"],
+                "information": latest.get(f"train_information_{term.name}"),
+                "variance": variances[term.name].variance().tolist() if term.name in variances else None,
+            }
+            for term in self.distiller.terms
+        ]
+        return {"teacher": self.settings.teacher, "terms": terms}
+
+
+def _layer(survey: Survey, layer: str | None, otherwise: str) -> str:
+    return otherwise if layer is None else f"{layer} ({' x '.join(map(str, survey.shape(layer)))})"

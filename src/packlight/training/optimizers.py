@@ -1,0 +1,134 @@
+"""Any `torch.optim` class from its name, with defaults that train."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from packlight.errors import PacklightError, nearest, require
+from packlight.training.schedule import Phase
+
+_SGD_ARGS = {"momentum": 0.9, "weight_decay": 5e-4}
+
+
+def optimizer_class(name: str) -> type[Optimizer]:
+    """The class for an import path, or for a bare name in `torch.optim`."""
+    try:
+        found = pkgutil.resolve_name(name if "." in name else f"torch.optim.{name}")
+    except (ImportError, AttributeError, ValueError):
+        found = None
+    if not (isinstance(found, type) and issubclass(found, Optimizer)):
+        known = [f"torch.optim.{known}" for known in torch.optim.__all__ if known[0].isupper()]
+        raise PacklightError(f"unknown optimizer {name!r}. {nearest(name, known)}")
+    require(
+        not issubclass(found, torch.optim.SparseAdam),
+        "SparseAdam takes only sparse gradients, and an image network's are dense: use torch.optim.Adam.",
+    )
+    return found
+
+
+def default_lr(name: str, gently: float) -> float:
+    """0.1 for SGD, times `gently`. Other classes adapt their steps, and get their own default."""
+    kind = optimizer_class(name)
+    if issubclass(kind, torch.optim.SGD):
+        return 0.1 * gently
+    declared = inspect.signature(kind).parameters.get("lr")
+    return declared.default if declared and isinstance(declared.default, int | float) else 1e-3
+
+
+def needs_contiguous(name: str) -> bool:
+    """Whether the optimiser views tensors as flat, which the channels-last layout does not allow."""
+    return issubclass(optimizer_class(name), (torch.optim.LBFGS, torch.optim.Muon))
+
+
+def build_optimizer(
+    phase: Phase, parameters: list[nn.Parameter], special: Sequence[dict[str, Any]] = ()
+) -> Optimizer:
+    """A fresh optimiser for a phase. The parameters in a `special` group get its settings."""
+    kind = optimizer_class(phase.optimizer)
+    args = {**(_SGD_ARGS if kind is torch.optim.SGD else {}), **phase.optimizer_args, "lr": phase.lr}
+    if _fuses(kind, args, parameters):
+        args["fused"] = True
+    groups: list[dict[str, Any]] = [{"params": parameters}]
+    if special and not issubclass(kind, torch.optim.LBFGS):  # LBFGS takes one group, and has no decay.
+        apart = {id(parameter) for group in special for parameter in group["params"]}
+        groups = [{"params": [p for p in parameters if id(p) not in apart]}, *special]
+    try:
+        optimizer = _MuonWithAdamW(groups, args) if kind is torch.optim.Muon else kind(groups, **args)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise PacklightError(f"optimizer_args do not suit {phase.optimizer}: {error}") from None
+    if kind is torch.optim.SGD and args.get("fused") and args["momentum"] and not args.get("dampening"):
+        for parameter in parameters:  # Fused SGD fails on a parameter whose first gradient comes late.
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
+
+
+def _fuses(kind: type[Optimizer], args: dict[str, Any], parameters: list[nn.Parameter]) -> bool:
+    """Whether to ask for the one-pass kernel. On a GPU that is left to the user, until it has been tried."""
+    return (
+        kind in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+        and not args.keys() & {"fused", "foreach", "differentiable", "dampening"}
+        and all(p.is_cpu and p.dtype == torch.float32 for p in parameters)
+    )
+
+
+class _InParts(Optimizer):
+    """Several optimisers that Lightning steps, saves and loads as one."""
+
+    _parts: list[Optimizer]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"parts": [part.state_dict() for part in self._parts]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for part, state in zip(self._parts, state_dict["parts"], strict=True):
+            part.load_state_dict(state)
+
+
+class WithAdam(_InParts):
+    """A phase's optimiser, and beside it Adam for the groups that have an `own_lr`."""
+
+    def __init__(self, main: Optimizer, groups: list[dict[str, Any]]) -> None:
+        fused = _fuses(torch.optim.Adam, {}, [p for group in groups for p in group["params"]]) or None
+        # The usual epsilon is 0 in float16.
+        eps = 1e-4 if any(group["params"][0].dtype == torch.float16 for group in groups) else 1e-8
+        adam = torch.optim.Adam(groups, eps=eps, fused=fused)
+        super().__init__([*main.param_groups, *adam.param_groups], {})  # The same dicts, not copies.
+        self._parts, self._rates = [main, adam], [group["own_lr"] for group in groups]
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        main, adam = self._parts
+        loss = main.step(closure)
+        adam.step()
+        return loss
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        main, adam = self._parts
+        self.param_groups = [*main.param_groups, *adam.param_groups]
+        for group, rate in zip(adam.param_groups, self._rates, strict=True):
+            group["own_lr"] = rate  # Like any rate, it may change on resuming.
+
+
+class _MuonWithAdamW(_InParts):
+    """Muon takes only matrices. Kernels are shown to it as matrices, and vectors go to AdamW."""
+
+    def __init__(self, groups: list[dict[str, Any]], args: dict[str, Any]) -> None:
+        super().__init__(groups, {"lr": args["lr"]})
+        self._views = {p: p.detach().view(len(p), -1) for g in groups for p in g["params"] if p.ndim > 1}
+        vectors = [{**group, "params": [p for p in group["params"] if p.ndim <= 1]} for group in groups]
+        self._parts = [torch.optim.Muon(list(self._views.values()), **args), torch.optim.AdamW(vectors)]
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        for parameter, view in self._views.items():
+            view.grad = None if parameter.grad is None else parameter.grad.view_as(view)
+        for part in self._parts:
+            for group in part.param_groups:
+                group["lr"] = self.param_groups[0]["lr"] * group.get("lr_factor", 1)
+            part.step()
+        return loss

@@ -1,0 +1,81 @@
+"""From a module's settings to the phases of its schedule."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from packlight.errors import PacklightError, nearest, require
+from packlight.training.optimizers import build_optimizer, default_lr
+from packlight.training.schedule import Decay, Phase, PhaseName
+
+
+@dataclass
+class Override:
+    """Other training settings for one task, one phase, or one phase of one task.
+
+    Args:
+        task: The task's name. Null is every task.
+        phase: train or retrain. Null is both.
+        epochs: The length of the phase.
+        lr: The learning rate at the start of the phase.
+        schedule: How the learning rate falls.
+        step_epochs: The epochs between the steps of the step schedule.
+        optimizer: The optimiser's class. It does not inherit the model's lr and optimizer_args.
+        optimizer_args: The optimiser's other arguments.
+    """
+
+    task: str | None = None
+    phase: PhaseName | None = None
+    epochs: int | None = None
+    lr: float | None = None
+    schedule: Decay | None = None
+    step_epochs: int | None = None
+    optimizer: str | None = None
+    optimizer_args: dict[str, Any] | None = None
+
+
+@dataclass
+class Recipe:
+    """A module's training settings, and their overrides."""
+
+    epochs: int
+    lr: float | list[float] | None
+    schedule: Decay
+    step_epochs: int
+    optimizer: str
+    optimizer_args: dict[str, Any]
+    overrides: list[Override]
+
+    def phase(self, tasks: list[str], task: str, name: PhaseName, gently: float, **changes: Any) -> Phase:
+        """One phase. `gently` scales SGD's default rate; `changes` replace settings, before overrides do."""
+        own = replace(self, **changes)
+        require(
+            not isinstance(own.lr, list) or len(own.lr) == len(tasks),
+            f"a list of learning rates needs one for each of the {len(tasks)} tasks, not {own.lr}.",
+        )
+        settings = {key: value for key, value in vars(own).items() if key != "overrides"}
+        settings["lr"] = own.lr[tasks.index(task)] if isinstance(own.lr, list) else own.lr
+        for override in self.overrides:
+            if override.task is not None and override.task not in tasks:
+                raise PacklightError(
+                    f"overrides: no task is {override.task!r}. {nearest(override.task, tasks)}"
+                )
+            if override.task in (None, task) and override.phase in (None, name):
+                if override.optimizer not in (None, settings["optimizer"]):
+                    settings |= {"lr": None, "optimizer_args": {}}
+                settings |= {k: v for k, v in asdict(override).items() if k in settings and v is not None}
+        if settings["lr"] is None:
+            settings["lr"] = default_lr(settings["optimizer"], gently)
+        return _checked(Phase(task, name, **settings))
+
+
+def _checked(phase: Phase) -> Phase:
+    require(phase.epochs >= 0, f"epochs cannot be negative: {phase.epochs} for the {phase.name} phase.")
+    require(0 <= phase.lr < math.inf, f"a learning rate must be 0 or more, and finite, not {phase.lr}.")
+    require(phase.step_epochs >= 1, f"step_epochs must be 1 or more, not {phase.step_epochs}.")
+    require("lr" not in phase.optimizer_args, "set the learning rate with `lr`, not in optimizer_args.")
+    build_optimizer(phase, [nn.Parameter(torch.zeros(2, 2))])
+    return phase
