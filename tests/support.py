@@ -22,7 +22,7 @@ from packlight.networks.classifier import Preprocess, Standardise, classifier
 from packlight.networks.state import snapshot, state_of
 from packlight.pack.format import save_pack
 from packlight.pack.ledger import Ledger
-from packlight.pack.records import PackedTask
+from packlight.pack.records import TaskRecord
 from packlight.packnet.bits import to_bits
 from packlight.seeds import seeded
 from packlight.training.callbacks.boundaries import BoundaryCallback
@@ -225,14 +225,15 @@ def slim_vgg16_bn():
 def random_pack(path, seed=0, tasks=3, spec=None, size=8, per_task=True, dtype=torch.float32, kind="owned"):
     """Write a pack of random weights. Returns each task's logits, taken live when the task was sealed.
 
-    With the kind "masked" its tasks have masks too, and with "base" they have masks over a base.
+    With the kind "masked" its tasks have masks too, with "base" they have masks over a base, and
+    with "gains" they share a base without masks.
     """
     torch.manual_seed(seed)
     built = build_backbone(sized(spec or BackboneSpec("convnet", {"widths": [3, 5]}), size), size)
     backbone, expected = built.network.to(dtype).eval(), {}
     ledger, preprocess = Ledger(built.spec, backbone), Preprocess(size, size)
     standardise = Standardise(preprocess.mean, preprocess.std).to(dtype)
-    if kind == "base":
+    if kind in ("base", "gains"):
         ledger.keep_as_base()
     for number in range(tasks):
         ledger.open_task(inherit_state=per_task)
@@ -242,17 +243,17 @@ def random_pack(path, seed=0, tasks=3, spec=None, size=8, per_task=True, dtype=t
                 tensor.data = torch.where(ledger.owners[key] == ledger.current, fresh, tensor.data)
             elif tensor.is_floating_point() and (per_task or not number):
                 tensor.data.add_(torch.rand_like(tensor), alpha=0.1)
-        if kind != "base":
+        if not ledger.base:
             ledger.prune(0.5 + 0.3 * float(torch.rand(())))
         off = (
             {}
-            if kind == "owned"
+            if kind in ("owned", "gains")
             else {k: m & (torch.rand(m.shape) < 0.3) for k, m in ledger.maskable().items()}
         )
         head, name = nn.Linear(built.features, 2 + number, dtype=dtype), f"täsk {number}"
         classes = [f"class {index}" for index in range(2 + number)]
         masks, live = {key: to_bits(flags) for key, flags in off.items()}, copy.deepcopy(backbone)
-        ledger.seal_task(PackedTask(name, classes, preprocess, snapshot(state_of(head)), masks=masks))
+        ledger.seal_task(TaskRecord(name, classes, preprocess, snapshot(state_of(head)), {"mask": masks}))
         with torch.no_grad():
             for key, flags in off.items():
                 live.get_parameter(key)[flags] = 0

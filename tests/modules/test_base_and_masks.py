@@ -119,7 +119,7 @@ def test_a_task_masks_only_earlier_weights():
     contents = pack_of(fit("run", {**QUICK_MASKS, "model.mask_lr": 1.0})).contents
     assert not contents.tasks[0].masks
     for key, owners in contents.owners.items():
-        hidden = contents.hidden_from(2, key)
+        hidden = contents.seen_by("b")[key] == 0
         assert hidden[owners == 1].any()
         assert not hidden[owners == 2].any()
 

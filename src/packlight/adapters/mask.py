@@ -1,13 +1,14 @@
 """Learnt binary masks: a task switches off some of the weights that it may not train (Piggyback, CPG)."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
-from packlight.networks.state import NeverHalf, State
+from packlight.adapters.protocol import Adapter
+from packlight.networks.state import State
+from packlight.packnet.bits import count_bits, from_bits, to_bits
 
 _OUT_OF_REACH = 1e9  # The score of a weight that cannot be masked: no run has the steps to bring it to 0.
 
@@ -41,11 +42,17 @@ def initial_scores(weight: Tensor, maskable: Tensor) -> Tensor:
     return torch.where(maskable & (mean > 0), magnitude / mean, _OUT_OF_REACH)
 
 
-class MaskScores(NeverHalf):
-    """A real score for each prunable weight. The task in training runs on those that score 0 or more."""
+class Mask(Adapter):
+    """A real score for each prunable weight. The task runs on those that score 0 or more.
+
+    It stores a bit a weight, 1 for off, in each layer in which anything is off.
+    """
+
+    part, sealed_as, trained_as = "mask", "masks", "mask_scores"
+    default_lr = 0.02
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
-        super().__init__()
+        super().__init__(weights)
         self.keys = list(weights)
         self.scores = nn.ParameterList(
             torch.full(weight.shape, _OUT_OF_REACH, dtype=torch.float32) for weight in weights.values()
@@ -55,33 +62,29 @@ class MaskScores(NeverHalf):
         return zip(self.keys, self.scores, strict=True)
 
     @torch.no_grad()
-    def reset(self, weights: Mapping[str, Tensor], maskable: Mapping[str, Tensor]) -> None:
-        """Start a task, with every weight switched on."""
+    def start(self, weights: Mapping[str, Tensor], inherited: Callable[[], State]) -> None:
+        maskable = inherited()
         for key, scores in self.layers():
             scores.copy_(initial_scores(weights[key], maskable[key].to(scores.device)))
+
+    def training_weights(self, backbone: nn.Module) -> State:
+        return {key: masked(backbone.get_parameter(key), scores) for key, scores in self.layers()}
 
     def hidden(self) -> State:
         """On the CPU, the boolean map of what is switched off, for each layer in which anything is."""
         maps = {key: (scores < 0).cpu() for key, scores in self.layers()}
         return {key: hidden for key, hidden in maps.items() if hidden.any()}
 
+    def stored(self, backbone: nn.Module, shared: State) -> State:
+        return {key: to_bits(hidden) for key, hidden in self.hidden().items()}
 
-class MaskedBackbone(nn.Module):
-    """Runs a backbone under its masks. The backbone's own weights stay as they are."""
-
-    def __init__(self, backbone: nn.Module, masks: MaskScores) -> None:
-        super().__init__()
-        self.backbone, self.masks = backbone, masks
-        # Each place once. functional_call's own tying fails to restore a layer that has two names.
-        keys = {id(backbone.get_parameter(key)): key for key in masks.keys}
-        self._places = {
-            place: keys[id(weight)]
-            for prefix, layer in backbone.named_modules()
-            for place, weight in layer.named_parameters(prefix, recurse=False, remove_duplicate=False)
-            if id(weight) in keys
+    @staticmethod
+    def apply(state: State, stored: State) -> State:
+        return {
+            key: tensor.masked_fill(from_bits(stored[key], tensor.shape), 0) if key in stored else tensor
+            for key, tensor in state.items()
         }
 
-    def forward(self, images: Tensor) -> Any:
-        weights = {key: masked(self.backbone.get_parameter(key), s) for key, s in self.masks.layers()}
-        placed = {place: weights[key] for place, key in self._places.items()}
-        return functional_call(self.backbone, placed, (images,), tie_weights=False)
+    @staticmethod
+    def masked_weights(stored: State) -> dict[str, int]:
+        return {key: count_bits(bits) for key, bits in stored.items()}

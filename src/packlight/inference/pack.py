@@ -2,15 +2,17 @@
 
 import os
 
+import torch
 from torch import nn
 
 from packlight.errors import listing, require
+from packlight.inference.predictor import Predictor
 from packlight.inference.switcher import TaskSwitcher
 from packlight.networks.backbones import Backbone, BackboneSpec, build_backbone
 from packlight.networks.classifier import Preprocess, Standardise, classifier
-from packlight.networks.state import State, assign, state_of
+from packlight.networks.state import State, assign, snapshot, state_of
 from packlight.pack.format import read_pack
-from packlight.pack.records import Contents, PackedTask
+from packlight.pack.records import Contents, TaskRecord
 from packlight.seeds import seeded
 
 
@@ -47,14 +49,13 @@ class Pack:
         """Task names, in the order they were added."""
         return [task.name for task in self.contents.tasks]
 
-    def task(self, name: str) -> PackedTask:
+    def task(self, name: str) -> TaskRecord:
         """The head, seal, recorded results and other records of a task."""
         return self.contents.tasks[self.number(name) - 1]
 
     def number(self, name: str) -> int:
         """The task's number in the owner maps, from 1."""
-        require(name in self.tasks, f"the pack has no task {name!r}. It has {listing(self.tasks, 50)}.")
-        return self.tasks.index(name) + 1
+        return self.contents.number(name)
 
     def classes(self, name: str) -> list[str]:
         """Class names, in logit order."""
@@ -66,17 +67,13 @@ class Pack:
 
     def state(self, name: str) -> State:
         """The backbone's tensors as this task sees them, under the backbone's own keys."""
-        number, contents = self.number(name), self.contents
-        weights = {
-            key: w.masked_fill(contents.hidden_from(number, key), 0) for key, w in contents.weights.items()
-        }
-        return {**weights, **contents.shared, **self.task(name).state}
+        return snapshot(self.contents.seen_by(name))
 
     def network(self, name: str) -> nn.Module:
         """A new, plain network in eval mode: float RGB in [0, 1], N x 3 x size x size, to logits."""
         task = self.task(name)
         backbone = self.empty_backbone().network
-        assign(backbone, self.state(name))
+        assign(backbone, self.contents.seen_by(name))
         weight = task.head["weight"]
         head = nn.utils.skip_init(nn.Linear, weight.shape[1], weight.shape[0], dtype=weight.dtype)
         assign(head, task.head)
@@ -86,6 +83,12 @@ class Pack:
     def switcher(self) -> TaskSwitcher:
         """One network for all tasks, like `network(name)` after `.select(name)`. It starts on the last."""
         return TaskSwitcher(self.network(self.tasks[-1]), self.contents)
+
+    def predictor(self, device: torch.device | str = "cpu") -> Predictor:
+        """Runs batches in which every row may belong to another task. Many threads may share it."""
+        backbone = self.empty_backbone().network
+        assign(backbone, self.contents.weights | self.contents.shared)
+        return Predictor(backbone, self.contents, device)
 
     def empty_backbone(self) -> Backbone:
         """The pack's architecture in the pack's dtype, checked against its tensors but not filled."""

@@ -6,13 +6,14 @@ from typing import Any
 from lightning.pytorch import Callback
 from torch import Tensor, nn
 
-from packlight.adapters.mask import MaskedBackbone, MaskScores
+from packlight.adapters import Gains
+from packlight.adapters.mask import Mask
+from packlight.adapters.protocol import AdaptedBackbone
 from packlight.data.tasks import HELD_OUT
 from packlight.errors import PacklightError, require
 from packlight.inference.pack import Pack
 from packlight.pack.ledger import Ledger
-from packlight.pack.records import Contents, PackedTask
-from packlight.packnet.bits import to_bits
+from packlight.pack.records import Contents
 from packlight.packnet.ownership import other_parameters, prunable_weights
 from packlight.packnet.pruning import first_starved, task_ratios
 from packlight.training.callbacks.adapting import MASK_LR
@@ -90,8 +91,9 @@ class PackNetTask(TaughtSequence):
         return self.shares_state(task) or super().norm_is_frozen(task)
 
     def prepare_method(self, training: bool) -> None:
-        self.ledger, weights = Ledger(self.spec, self.backbone), prunable_weights(self.backbone)
-        self.mask_scores = MaskScores(weights) if self.masks else None
+        weights = prunable_weights(self.backbone)
+        self.mask_scores = Mask(weights) if self.masks else None
+        self.ledger = Ledger(self.spec, self.backbone, [Gains({}), *filter(None, [self.mask_scores])])
         if self.base:
             self.ledger.keep_as_base()
             for weight in weights.values():  # Before DDP wraps them, so that it never sends their gradients.
@@ -107,7 +109,7 @@ class PackNetTask(TaughtSequence):
         return [Ownership(), Pruning(), GradientMasks(), NormFreezing(), *super().method_callbacks()]
 
     def running_backbone(self) -> nn.Module:
-        return self.backbone if self.mask_scores is None else MaskedBackbone(self.backbone, self.mask_scores)
+        return self.backbone if self.mask_scores is None else AdaptedBackbone(self.backbone, self.mask_scores)
 
     def trainable(self, phase: Phase) -> list[nn.Parameter]:
         held: set[int] = set()
@@ -134,10 +136,6 @@ class PackNetTask(TaughtSequence):
             return super().network(task)
         # This run has built the same backbone already, so importing it needs no further leave.
         return Pack(self.ledger.contents(), allow_import=True).network(task).to(self.device)
-
-    def packed_task(self, name: str) -> PackedTask:
-        hidden = self.mask_scores.hidden() if self.mask_scores else {}
-        return replace(super().packed_task(name), masks={key: to_bits(off) for key, off in hidden.items()})
 
     def contents(self, task: str) -> Contents:
         return self.ledger.contents()

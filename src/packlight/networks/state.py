@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 State = dict[str, Tensor]
 
@@ -33,6 +34,25 @@ def assign(network: nn.Module, values: Mapping[str, Tensor]) -> None:
     state = state_of(network)
     for key, value in values.items():
         state[key].copy_(value)
+
+
+def places_of(network: nn.Module) -> dict[str, str]:
+    """Each attribute of a layer that holds one of the network's tensors, and that tensor's key."""
+    keys = {id(tensor): key for key, tensor in state_of(network).items()}
+    return {
+        place: keys[id(tensor)]
+        for prefix, layer in network.named_modules()
+        for named in (layer.named_parameters, layer.named_buffers)
+        for place, tensor in named(prefix, recurse=False, remove_duplicate=False)
+        if id(tensor) in keys
+    }
+
+
+def call_with(network: nn.Module, places: dict[str, str], values: State, images: Tensor) -> Any:
+    """A forward pass in which `values` stand in for the network's own tensors, at its `places_of`."""
+    placed = {place: values[key] for place, key in places.items() if key in values}
+    # functional_call's own tying fails to restore a layer that has two names.
+    return functional_call(network, placed, (images,), tie_weights=False)
 
 
 @contextmanager

@@ -12,11 +12,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from packlight.adapters import ADAPTERS
 from packlight.errors import BrokenSealError, PacklightError, require
 from packlight.files import user_path, write_atomically
 from packlight.networks.backbones import BackboneSpec
+from packlight.networks.classifier import Preprocess
 from packlight.networks.state import State
-from packlight.pack.records import Contents, PackedTask
+from packlight.pack.records import Contents, TaskRecord
 from packlight.pack.seal import verify_seals
 from packlight.packnet.bits import from_bit_planes, to_bit_planes
 from packlight.packnet.ownership import FREE, MAX_TASKS, total_by_owner
@@ -37,8 +39,8 @@ def save_pack(contents: Contents, path: Path) -> None:
         tensors[f"owners/{key}"] = to_bit_planes(owners[key], codes)
     for number, task in enumerate(contents.tasks, start=1):
         tensors |= {f"head{number}/{key}": tensor for key, tensor in task.head.items()}
-        tensors |= {f"state{number}/{key}": tensor for key, tensor in task.state.items()}
-        tensors |= {f"mask{number}/{key}": bits for key, bits in task.masks.items()}
+        for kind, stored in task.adapters():
+            tensors |= {f"{kind.part}{number}/{key}": tensor for key, tensor in stored.items()}
     manifest = json.dumps(
         {
             "format_version": FORMAT_VERSION,
@@ -116,7 +118,8 @@ def _read(path: Path) -> Contents:
 
 
 def _assemble(manifest: dict[str, Any], groups: dict[str, State]) -> Contents:
-    if not 0 < len(manifest["tasks"]) <= MAX_TASKS or max(manifest["owner_codes"]) > len(manifest["tasks"]):
+    count = len(manifest["tasks"])
+    if not 0 < count <= MAX_TASKS or max(manifest["owner_codes"], default=0) > count:
         raise ValueError("its tasks and owners disagree")
     weights = {key: groups["weights"][key] for key in manifest["layers"]}
     owners = {
@@ -124,13 +127,14 @@ def _assemble(manifest: dict[str, Any], groups: dict[str, State]) -> Contents:
         for key, weight in weights.items()
     }
     tasks = [
-        PackedTask.from_dict(
-            {
-                **task,
-                "head": groups[f"head{n}"],
-                "state": groups.get(f"state{n}", {}),
-                "masks": groups.get(f"mask{n}", {}),
-            }
+        TaskRecord(
+            task["name"],
+            task["classes"],
+            Preprocess.from_dict(task["preprocess"]),
+            groups[f"head{n}"],
+            {part: groups.get(f"{part}{n}", {}) for part in ADAPTERS},
+            task["seal"],
+            task["results"],
         )
         for n, task in enumerate(manifest["tasks"], start=1)
     ]

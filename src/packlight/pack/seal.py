@@ -32,9 +32,8 @@ def compute_seals(contents: Contents) -> list[str]:
     seals = []
     for number, task in enumerate(contents.tasks, start=1):
         weights = {key: by_owner[number] for key, by_owner in owned.items() if number in by_owner}
-        own: dict[str, Any] = {"head": _digests(task.head), "state": _digests(task.state), "weights": weights}
-        if task.masks:
-            own["masks"] = _digests(task.masks)
+        parts = {kind.sealed_as: _digests(stored) for kind, stored in task.adapters()}
+        own = {"head": _digests(task.head), "weights": weights, "state": {}, **parts}
         seal = _digest({"previous": seal, **task.description(), **own})
         seals.append(seal)
     return seals

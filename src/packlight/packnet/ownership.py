@@ -1,6 +1,6 @@
 """Who owns each weight: nobody (0), or the k-th task (k). Nobody's weights are free, or else a base."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import torch
@@ -15,15 +15,18 @@ _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.Co
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 
-def prunable_weights(backbone: nn.Module) -> State:
-    """The live weights of convolutions, linear layers and attention projections, by state-dict key."""
+def prunable_weights(backbone: nn.Module, frozen: Collection[str] = ()) -> State:
+    """The live weights of convolutions, linear layers and attention projections, by state-dict key.
+
+    Those under the `frozen` keys are left out.
+    """
     found = set()
     for layer in backbone.modules():
         if isinstance(layer, _LAYERS):
             found.add(id(layer.weight))
         elif isinstance(layer, nn.MultiheadAttention):
             found.update(id(getattr(layer, name)) for name in _ATTENTION_WEIGHTS)
-    return {key: tensor for key, tensor in state_of(backbone).items() if id(tensor) in found}
+    return {key: t for key, t in state_of(backbone).items() if id(t) in found and key not in frozen}
 
 
 def other_parameters(backbone: nn.Module) -> list[nn.Parameter]:
@@ -45,4 +48,5 @@ def count_by_owner(owners: Tensor, tasks: int) -> list[int]:
 
 def total_by_owner(owners: Mapping[str, Tensor], tasks: int) -> list[int]:
     """`count_by_owner`, summed over layers."""
-    return np.sum([count_by_owner(layer, tasks) for layer in owners.values()], axis=0).tolist()
+    layers = (np.array(count_by_owner(layer, tasks)) for layer in owners.values())
+    return sum(layers, np.zeros(tasks + 1, int)).tolist()

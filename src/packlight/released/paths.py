@@ -37,16 +37,18 @@ MOVED = {
     "modules.trainer_settings": "training.trainer_settings",
     "modules.vid_student": "methods.vid_student",
     "pack.bits": "packnet.bits",
-    "pack.contents": "pack.records",
+    "pack.contents": "pack.records released.records",
     "pack.export": "inference.export",
     "pack.file": "pack.format inference.pack",
     "pack.origin": "training.origin",
     "pack.pack": "inference.pack",
     "pack.switcher": "inference.switcher",
-    "packnet.learnt_masks": "adapters.mask",
+    "packnet.learnt_masks": "adapters.mask adapters.protocol",
     "packnet.schedule": "training.schedule",
 }
 RENAMED = {
+    "MaskScores": "Mask",
+    "MaskedBackbone": "AdaptedBackbone",
     "Predictor": "Labeller",
 }
 

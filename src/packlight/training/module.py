@@ -29,7 +29,7 @@ from packlight.networks.classifier import Pool, Preprocess, Standardise, as_floa
 from packlight.networks.compiling import compiled
 from packlight.networks.state import evaluating, snapshot, state_of
 from packlight.pack.ledger import whole_pack
-from packlight.pack.records import Contents, PackedTask
+from packlight.pack.records import Contents, TaskRecord
 from packlight.report import run_files
 from packlight.report.record import Record
 from packlight.seeds import seeded
@@ -333,9 +333,9 @@ class TaskModule(LightningModule):
         for batch in indices.split(self.data.batch_size):
             yield as_floats(centre_crop(store.pixels(batch), self.preprocess.size).to(self.device))
 
-    def packed_task(self, name: str) -> PackedTask:
+    def packed_task(self, name: str) -> TaskRecord:
         task = self.data.tasks[name]
-        return PackedTask(name, task.classes, task.preprocess, snapshot(state_of(self.head(name))))
+        return TaskRecord(name, task.classes, task.preprocess, snapshot(state_of(self.head(name))))
 
     # Training.
 

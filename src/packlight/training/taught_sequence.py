@@ -10,7 +10,7 @@ from packlight.errors import PacklightError, nearest, require
 from packlight.inference.pack import Pack
 from packlight.methods.sequence import SequenceModule
 from packlight.networks.state import snapshot, state_of
-from packlight.pack.records import Contents, PackedTask
+from packlight.pack.records import Contents, TaskRecord
 from packlight.packnet.ownership import prunable_weights, uniform_owners
 from packlight.seeds import seeded
 from packlight.training.callbacks.boundaries import BoundaryCallback
@@ -63,7 +63,9 @@ class TaughtSequence(Taught, SequenceModule):
 
     def network_now(self, task: str) -> dict[str, Any]:
         """A copy of the task's network as it stands, in values that a checkpoint can hold."""
-        return {"backbone": snapshot(state_of(self.backbone)), "task": self.packed_task(task).to_dict()}
+        task_now = self.packed_task(task)
+        task_now.parts = {a.part: a.stored(self.backbone, {}) for a in self.ledger.adapters}
+        return {"backbone": snapshot(state_of(self.backbone)), "task": task_now.to_dict()}
 
     def _unpruned_teacher(self, task: str) -> Teacher:
         # Before training there is no such network yet, and one of the same shape serves for the checks.
@@ -71,7 +73,7 @@ class TaughtSequence(Taught, SequenceModule):
         state, prunable = kept["backbone"], prunable_weights(self.backbone)
         weights = {key: tensor for key, tensor in state.items() if key in prunable}
         rest = {key: tensor for key, tensor in state.items() if key not in prunable}
-        packed = PackedTask.from_dict(kept["task"])
+        packed = TaskRecord.from_dict(kept["task"])
         contents = Contents(self.spec, weights, uniform_owners(weights, 1), rest, [packed])
         return teacher_in(Pack(contents, allow_import=True), task, None)
 

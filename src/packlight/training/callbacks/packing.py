@@ -9,7 +9,6 @@ from lightning.pytorch import Callback, Trainer
 
 from packlight.norm import freeze_statistics
 from packlight.packnet.masks import WeightMasks
-from packlight.packnet.ownership import prunable_weights
 from packlight.training.callbacks.boundaries import BoundaryCallback
 from packlight.training.schedule import Phase
 
@@ -25,9 +24,7 @@ class Ownership(BoundaryCallback):
     def on_task_start(self, module: PackNetTask, task: str) -> None:
         ledger = module.ledger
         ledger.open_task(inherit_state=module.norm == "per_task")
-        if module.mask_scores is not None:
-            module.mask_scores.reset(prunable_weights(module.backbone), ledger.maskable())
-        elif not ledger.base and len(ledger.closed_layers()) == len(ledger.owners):
+        if not (module.masks or ledger.base) and len(ledger.closed_layers()) == len(ledger.owners):
             log.warning("No weight is free for task %r. A larger accuracy_budget would leave some.", task)
 
     def on_phase_end(self, module: PackNetTask, phase: Phase) -> None:

@@ -83,8 +83,8 @@ class Results(BoundaryCallback):
                 module.record.note(task.name, **task.results, recorded=True)
             owned = {key: counts[number] for key, counts in layers.items()}
             module.record.ownership[task.name] = owned
-            if task.masks and task.name not in module.record.masked:  # A sealed mask is counted once.
-                module.record.masked[task.name] = task.masked_weights()
+            if task.name not in module.record.masked and (masked := task.masked_weights()):
+                module.record.masked[task.name] = masked
         packs, module.record.base = len(pack_paths(module)), contents.base
         module.record.layer_sizes = {key: packs * sum(counts) for key, counts in layers.items()}
         if module.writes_files:

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from packlight.adapters.mask import MaskedBackbone, MaskScores, initial_scores, masked
+from packlight.adapters.mask import Mask, initial_scores, masked
+from packlight.adapters.protocol import AdaptedBackbone
 
 
 def test_a_score_gets_the_gradient_that_a_real_valued_mask_would():
@@ -30,19 +31,19 @@ def test_a_layer_with_nothing_to_mask_gets_finite_scores(maskable):
 def test_a_tied_weight_is_masked_in_every_place_and_put_back():
     first, second = nn.Linear(1, 1), nn.Linear(1, 1)
     second.weight = weight = first.weight
-    masks = MaskScores({"0.weight": weight})
+    masks = Mask({"0.weight": weight})
     masks.scores[0].data.fill_(-1)
     for layers in ([first, second], [first, second, first]):
-        assert MaskedBackbone(nn.Sequential(*layers), masks)(torch.ones(1)) == layers[-1].bias
+        assert AdaptedBackbone(nn.Sequential(*layers), masks)(torch.ones(1)) == layers[-1].bias
         assert first.weight is second.weight is weight
 
 
 def test_masking_leaves_the_backbone_alone_and_scores_in_full_precision():
     backbone = nn.Linear(2, 1, bias=False)
     backbone.weight.data = torch.tensor([[2.0, 3.0]])
-    masks = MaskScores({"weight": backbone.weight})
+    masks = Mask({"weight": backbone.weight})
     masks.scores[0].data[0, 0] = -1
-    network = MaskedBackbone(backbone, masks).bfloat16()
+    network = AdaptedBackbone(backbone, masks).bfloat16()
     assert network(torch.ones(1, 2, dtype=torch.bfloat16)).item() == 3
     assert backbone.weight.tolist() == [[2, 3]]
     assert masks.scores[0].dtype == torch.float32
