@@ -25,7 +25,7 @@ from packlight.pack.ledger import Ledger
 from packlight.pack.records import TaskRecord
 from packlight.packnet.bits import to_bits
 from packlight.seeds import seeded
-from packlight.training.callbacks.boundaries import BoundaryCallback
+from packlight.training.part import BoundaryCallback
 
 ROOT = Path(__file__).parent.parent
 CONFIGS = ROOT / "configs"

@@ -10,11 +10,13 @@ answer_released_paths()
 # Resolved on first use, so that `packlight --help` imports no torch and `load_pack` no Lightning.
 _HOMES = {
     "TaskModule": "packlight.training.module",
+    "Part": "packlight.training.part",
+    "AddedLoss": "packlight.training.part",
     "PackNetTask": "packlight.methods.packnet_task",
     "Classifier": "packlight.methods.classifier",
     "VIDStudent": "packlight.methods.vid_student",
     "BNReference": "packlight.methods.bn_reference",
-    "ClassifierOnly": "packlight.methods.fine_tune",
+    "ClassifierOnly": "packlight.methods.classifier_only",
     "IndividualNetworks": "packlight.methods.individual",
     "JointTraining": "packlight.methods.joint",
     "LwF": "packlight.methods.lwf",

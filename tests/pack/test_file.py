@@ -131,7 +131,7 @@ def resealed(spec):
     file.save_pack(contents, PACK)
 
 
-def test_a_path_in_a_pack_is_imported_only_with_leave(capsys):
+def test_a_path_in_a_pack_is_imported_only_with_permission(capsys):
     Path("own_nets.py").write_text("from packlight.networks.builtin import convnet as make\n")
     resealed(BackboneSpec("own_nets.make", {"widths": [3, 5]}))
     assert cli("inspect", PACK) == 0

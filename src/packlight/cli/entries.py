@@ -12,10 +12,10 @@ from typing import Any
 
 from packlight.data.tasks import TaskSpec
 from packlight.distill.distiller import Pair
-from packlight.training.distillation import Teaching
+from packlight.training.distillation import DistillationSettings
 from packlight.training.recipe import Override
 
-ENTRIES = {"tasks": TaskSpec, "overrides": Override, "teachers": Teaching, "pairs": Pair}
+ENTRIES = {"tasks": TaskSpec, "overrides": Override, "teachers": DistillationSettings, "pairs": Pair}
 _SECTIONS = ("config", "c", "data", "model", "init_args")
 
 

@@ -10,7 +10,7 @@ import yaml
 from packlight.errors import require
 from packlight.files import write_atomically
 from packlight.report import run_files
-from packlight.training.callbacks.checkpoints import read_checkpoint
+from packlight.training.checkpoint import read_checkpoint
 
 _HEADER = "# The settings of this run, written by packlight.\n"
 

@@ -31,8 +31,8 @@ from packlight.errors import PacklightError, require
 from packlight.files import user_path
 from packlight.report import run_files
 from packlight.report.text import summary
-from packlight.training.callbacks.checkpoints import read_checkpoint
 from packlight.training.callbacks.phase_bar import PhaseBar
+from packlight.training.checkpoint import read_checkpoint
 from packlight.training.module import TaskModule
 from packlight.training.teacher import names_a_pack
 

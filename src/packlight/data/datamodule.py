@@ -2,28 +2,37 @@
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol
 
 import torch
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, Trainer
+from torch import Tensor
 
 from packlight.data.batches import Batch, Batches, Shard, plan_evaluation, plan_training
 from packlight.data.store import Store, open_store
 from packlight.data.tasks import Augmentation, Selection, TaskSpec, in_order, select_tasks
 from packlight.errors import PacklightError, listing, require
-from packlight.networks.classifier import Preprocess
+from packlight.images.augment import centre_crop
+from packlight.networks.classifier import Preprocess, as_floats
 
 log = logging.getLogger(__name__)
 
 
 class Scheduled(Protocol):
-    """What the data needs to know of the module's schedule."""
+    """What the data needs to know of a run's progress."""
 
     def next_epoch(self) -> tuple[tuple[str, ...], tuple[object, ...]]: ...
 
-    def tasks_to_score(self) -> list[str]: ...
+    def started_tasks(self) -> list[str]: ...
+
+
+class TaskInfo(NamedTuple):
+    """What a network must know of a task, without its images."""
+
+    classes: list[str]
+    preprocess: Preprocess
 
 
 @dataclass
@@ -38,6 +47,10 @@ class Task:
     @property
     def classes(self) -> list[str]:
         return self.images.classes
+
+    @property
+    def info(self) -> TaskInfo:
+        return TaskInfo(self.classes, self.preprocess)
 
 
 class TaskData(LightningDataModule):
@@ -96,26 +109,64 @@ class TaskData(LightningDataModule):
         self.image_size, self.resize, self.keep_aspect = image_size, resize, keep_aspect
         self.batch_size, self.augment, self.skip_unreadable = batch_size, augment, skip_unreadable
         self.workers = min(torch.get_num_threads(), 8) if workers is None else workers
-        self._memory_left, self._cache_limit, self.on_device = memory_gb * 1e9, disk_gb * 1e9, on_device
+        self._memory, self._cache_limit, self.on_device = memory_gb * 1e9, disk_gb * 1e9, on_device
         self.tasks: dict[str, Task] = {}
 
-    def list_tasks(self, preprocess: Preprocess) -> None:
-        """Fill `tasks`, given the input that the backbone wants. No image is decoded yet."""
-        for images in in_order(
-            select_tasks(self.specs, self.root, self.holdout, self.split_seed), self.order
+    def select(self) -> list[Selection]:
+        """The images of each task. None is decoded yet."""
+        return in_order(select_tasks(self.specs, self.root, self.holdout, self.split_seed), self.order)
+
+    def list_tasks(
+        self, preprocess: Preprocess, selected: list[Selection] | None = None
+    ) -> dict[str, TaskInfo]:
+        """Fill `tasks`, given the input that the backbone wants."""
+        chosen = self.select() if selected is None else selected
+        self._fill({images.name: self._task(images, self._prepared(images, preprocess)) for images in chosen})
+        return {name: task.info for name, task in self.tasks.items()}
+
+    def serve(self, progress: Scheduled, known: dict[str, TaskInfo], all_of_them: bool) -> None:
+        """Give batches to the run at `progress`, in the classes and preprocessing of its `known` tasks."""
+        self._progress = progress
+        if not self.tasks or any(known.get(name) != task.info for name, task in self.tasks.items()):
+            self._fill({images.name: self._matched(images, known) for images in self.select()})
+        require(
+            not all_of_them or self.tasks.keys() == known.keys(),
+            f"the module trains the tasks {listing(known)}, and the data has only {listing(self.tasks)}.",
+        )
+
+    def _fill(self, tasks: dict[str, Task]) -> None:
+        self.tasks, self._memory_left = tasks, self._memory
+
+    def _prepared(self, images: Selection, usual: Preprocess) -> Preprocess:
+        spec = images.spec
+        resize = next(side for side in (spec.resize, self.resize, usual.size) if side is not None)
+        require(
+            resize >= usual.size,
+            f"task {images.name!r}: resize ({resize}) is below image_size ({usual.size}).",
+        )
+        keep_aspect = self.keep_aspect if spec.keep_aspect is None else spec.keep_aspect
+        return replace(usual, resize=resize, keep_aspect=keep_aspect)
+
+    def _matched(self, images: Selection, known: dict[str, TaskInfo]) -> Task:
+        require(images.name in known, f"the module has no task {images.name!r}. It has {listing(known, 50)}.")
+        (classes, way), spec = known[images.name], images.spec
+        for name, given, used in (
+            ("image_size", self.image_size, way.size),
+            ("resize", spec.resize or self.resize, way.resize),
+            (
+                "keep_aspect",
+                (self.keep_aspect or None) if spec.keep_aspect is None else spec.keep_aspect,
+                way.keep_aspect,
+            ),
         ):
-            spec = images.spec
-            resize = next(side for side in (spec.resize, self.resize, preprocess.size) if side is not None)
-            require(
-                resize >= preprocess.size,
-                f"task {images.name!r}: resize ({resize}) is below image_size ({preprocess.size}).",
-            )
-            keep_aspect = self.keep_aspect if spec.keep_aspect is None else spec.keep_aspect
-            usual: list[Augmentation] = ["crop", "flip"] if images.mirrorable else ["crop"]
-            augment = next(choice for choice in (spec.augment, self.augment, usual) if choice is not None)
-            self.tasks[images.name] = Task(
-                images, replace(preprocess, resize=resize, keep_aspect=keep_aspect), augment
-            )
+            if given not in (None, used):
+                log.warning("Ignoring data.%s, because task %r was trained with %s.", name, images.name, used)
+        return self._task(images.labelled_as(classes), way)
+
+    def _task(self, images: Selection, preprocess: Preprocess) -> Task:
+        usual: list[Augmentation] = ["crop", "flip"] if images.mirrorable else ["crop"]
+        choices = (images.spec.augment, self.augment, usual)
+        return Task(images, preprocess, next(choice for choice in choices if choice is not None))
 
     def open(self, *splits: str) -> None:
         """Decode or check every image of these splits, once. One message names all that are unreadable."""
@@ -165,15 +216,40 @@ class TaskData(LightningDataModule):
         return stores[split]
 
     def train_dataloader(self) -> Batches:
-        names, key = self._module.next_epoch()
+        names, key = self._progress.next_epoch()
         tasks = {name: (self._store(name, "train"), self.tasks[name].augment) for name in names}
         return Batches(plan_training(tasks, self.batch_size, self._shard, key), self.workers)
 
     def val_dataloader(self) -> Batches:
-        return self.evaluation_batches(self._module.tasks_to_score(), "val")
+        return self.evaluation_batches(self._tasks_to_score(), "val")
 
     def test_dataloader(self) -> Batches:
-        return self.evaluation_batches(self._module.tasks_to_score(), "test")
+        return self.evaluation_batches(self._tasks_to_score(), "test")
+
+    def predict_dataloader(self) -> Batches:
+        return self.test_dataloader()
+
+    def _tasks_to_score(self) -> Sequence[str]:
+        """In `fit`, the task in training. Otherwise, every task that has been started."""
+        assert self.trainer is not None
+        if self.trainer.state.fn == "fit":
+            return self._progress.next_epoch()[0]
+        started = [name for name in self._progress.started_tasks() if name in self.tasks]
+        require(started, f"the run has not yet started to train {listing(self.tasks)}.")
+        return started
+
+    def sample_images(self, tasks: Sequence[str], split: str, device: torch.device) -> Iterator[Tensor]:
+        """Batches of up to 1,000 unaugmented images from across a split, the same on every rank."""
+        for name in tasks:
+            total = len(self.tasks[name].stores[split])
+            spread = torch.linspace(0, total - 1, min(total, 1000 // len(tasks)), dtype=torch.float64)
+            yield from self.images_at(name, split, spread.round().long(), device)
+
+    def images_at(self, name: str, split: str, indices: Tensor, device: torch.device) -> Iterator[Tensor]:
+        """These images of a task's split, unaugmented, in batches of float RGB in [0, 1]."""
+        store = self.tasks[name].stores[split]
+        for batch in indices.split(self.batch_size):
+            yield as_floats(centre_crop(store.pixels(batch), store.preprocess.size).to(device))
 
     def evaluation_batches(self, names: Iterable[str], split: str) -> Batches:
         """This rank's part of a split, unaugmented, task after task."""
@@ -185,11 +261,13 @@ class TaskData(LightningDataModule):
         return Batches(plans, self.workers)
 
     @property
-    def _module(self) -> Scheduled:
-        assert self.trainer is not None
-        return cast(Scheduled, self.trainer.lightning_module)
-
-    @property
     def _shard(self) -> Shard:
         assert self.trainer is not None
         return Shard(self.trainer.global_rank, self.trainer.world_size)
+
+
+def data_of(trainer: Trainer) -> TaskData:
+    """The data that a trainer is running on."""
+    data = trainer.datamodule  # type: ignore[attr-defined]
+    require(isinstance(data, TaskData), "give the trainer a packlight.TaskData as its datamodule.")
+    return data

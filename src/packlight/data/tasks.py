@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal
 
@@ -59,6 +59,19 @@ class Selection:
     splits: dict[str, Samples]
     origins: dict[str, str]
     mirrorable: bool
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether it is validated on held-out training images."""
+        return self.origins["val"] == HELD_OUT
+
+    def labelled_as(self, classes: list[str]) -> "Selection":
+        """The same images, labelled by their class's place in a trained task's `classes`."""
+        unknown = [name for name in self.classes if name not in classes]
+        require(not unknown, f"task {self.name!r} was trained without the classes {listing(unknown)}.")
+        places = np.array([classes.index(name) for name in self.classes])
+        splits = {split: Samples(own.items, places[own.labels]) for split, own in self.splits.items()}
+        return replace(self, classes=classes, splits=splits)
 
 
 def select_tasks(

@@ -8,22 +8,12 @@ from torch import nn
 from packlight.errors import listing, require
 from packlight.inference.predictor import Predictor
 from packlight.inference.switcher import TaskSwitcher
-from packlight.networks.backbones import Backbone, BackboneSpec, build_backbone
+from packlight.networks.backbones import Backbone, build_backbone
 from packlight.networks.classifier import Preprocess, Standardise, classifier
 from packlight.networks.state import State, assign, snapshot, state_of
 from packlight.pack.format import read_pack
 from packlight.pack.records import Contents, TaskRecord
 from packlight.seeds import seeded
-
-
-def check_import(spec: BackboneSpec, allowed: bool) -> None:
-    """Refuse to import a path that only a file has named."""
-    require(
-        allowed or spec.family != "factory",
-        f"this pack's backbone is built by {spec.name!r}, and importing that runs its code. If you trust it, "
-        "pass --allow-import to predict or export, --model.allow_import true to fit, or allow_import=True "
-        "to load_pack.",
-    )
 
 
 def check_fits(backbone: nn.Module, contents: Contents) -> None:
@@ -93,7 +83,7 @@ class Pack:
     def empty_backbone(self) -> Backbone:
         """The pack's architecture in the pack's dtype, checked against its tensors but not filled."""
         spec, first = self.contents.spec, self.contents.tasks[0]
-        check_import(spec, self._allow_import)
+        spec.check_import(self._allow_import)
         with seeded("pack"):  # Loading leaves the caller's random stream alone.
             backbone = build_backbone(spec, first.preprocess.size)
         check_fits(backbone.network, self.contents)

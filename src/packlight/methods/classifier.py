@@ -12,8 +12,8 @@ class Classifier(TaskModule):
 
     def plan(self) -> list[Phase]:
         require(
-            len(self.data.tasks) == 1,
-            f"{type(self).__name__} trains one task, and data.tasks has {listing(self.data.tasks)}. "
+            len(self.tasks) == 1,
+            f"{type(self).__name__} trains one task, and data.tasks has {listing(self.tasks)}. "
             "List one, or use packlight.PackNetTask.",
         )
         return super().plan()

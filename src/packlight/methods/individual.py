@@ -12,7 +12,7 @@ from packlight.networks.state import State, assign, snapshot, state_of
 from packlight.pack.ledger import whole_pack
 from packlight.pack.records import Contents
 from packlight.report import run_files
-from packlight.training.callbacks.boundaries import BoundaryCallback
+from packlight.training.part import Part
 from packlight.training.scoring import Network
 
 
@@ -21,45 +21,45 @@ class IndividualNetworks(FineTune):
 
     seals_tasks = True
 
-    def prepare_method(self, training: bool) -> None:
-        super().prepare_method(training)
-        self.start = snapshot(state_of(self.backbone))
-        self.finished: dict[str, State] = {}
-
     def method_callbacks(self) -> list[Callback]:
-        return [_FreshNetworks(), *super().method_callbacks()]
+        self._separate = SeparateBackbones(self.backbone)
+        return [self._separate, *super().method_callbacks()]
 
-    def starts_at_random(self) -> bool:
-        return self.is_from_scratch()
+    def starts_at_random(self, task: str) -> bool:
+        return self.settings.from_scratch
 
     def network(self, task: str) -> Network:
-        return classifier(self.standardise, self._backbone_of(task), self.head(task))
+        return classifier(self.standardise, self._separate.of(task), self.head(task))
 
     def contents(self, task: str) -> Contents:
-        return whole_pack(self.spec, self._backbone_of(task), [self.packed_task(task)])
+        return whole_pack(self.spec, self._separate.of(task), [self.packed_task(task)], self.multihead.frozen)
 
     def pack_file(self, task: str) -> str:
-        return run_files.task_pack(list(self.data.tasks).index(task) + 1, task)
+        return run_files.task_pack(self.settings.tasks.index(task) + 1, task)
 
-    def _backbone_of(self, task: str) -> nn.Module:
-        if task not in self.finished:
-            return self.backbone
-        backbone = copy.deepcopy(self.backbone).eval()
-        assign(backbone, self.finished[task])
+
+class SeparateBackbones(Part):
+    """Puts the backbone back to its start for each task, and keeps it as each task left it."""
+
+    def __init__(self, backbone: nn.Module) -> None:
+        self._backbone, self._start = backbone, snapshot(state_of(backbone))
+        self._finished: dict[str, State] = {}
+
+    def of(self, task: str) -> nn.Module:
+        if task not in self._finished:
+            return self._backbone
+        backbone = copy.deepcopy(self._backbone).eval()
+        assign(backbone, self._finished[task])
         return backbone
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint["packlight"] |= {"start": self.start, "finished": self.finished}
+    def on_task_start(self, _: Any, task: str) -> None:
+        assign(self._backbone, self._start)
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        self.start, self.finished = checkpoint["packlight"]["start"], checkpoint["packlight"]["finished"]
+    def on_task_end(self, _: Any, task: str) -> None:
+        self._finished[task] = snapshot(state_of(self._backbone))
 
+    def save(self) -> dict[str, Any]:
+        return {"start": self._start, "finished": self._finished}
 
-class _FreshNetworks(BoundaryCallback):
-    def on_task_start(self, module: IndividualNetworks, task: str) -> None:
-        assign(module.backbone, module.start)
-
-    def on_task_end(self, module: IndividualNetworks, task: str) -> None:
-        module.finished[task] = snapshot(state_of(module.backbone))
+    def load(self, saved: dict[str, Any]) -> None:
+        self._start, self._finished = saved["start"], saved["finished"]

@@ -16,17 +16,17 @@ class JointTraining(FineTune):
     """Trains one backbone on batches that mix all tasks, with the last task's epochs and learning rate."""
 
     def plan(self) -> list[Phase]:
-        return [replace(super().plan()[-1], task="all tasks", together=tuple(self.data.tasks))]
+        return [replace(super().plan()[-1], task="all tasks", together=tuple(self.tasks))]
 
     def trainable(self, phase: Phase) -> list[nn.Parameter]:
         return [*self.backbone.parameters(), *self.heads.parameters()]
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
         features, labels = self.embed(as_floats(batch.pixels)), batch.labels
-        sizes = batch.sizes or (len(labels),)
+        sizes, smoothing = batch.sizes or (len(labels),), self.settings.label_smoothing
         # Sums, because a task may have no image in this batch. Its head still gets a gradient, as DDP needs.
         losses = [
-            F.cross_entropy(head(part).float(), own, reduction="sum", label_smoothing=self.label_smoothing)
+            F.cross_entropy(head(part).float(), own, reduction="sum", label_smoothing=smoothing)
             for head, part, own in zip(self.heads, features.split(sizes), labels.split(sizes), strict=True)
         ]
         return {"loss": torch.stack(losses).sum() / len(labels)}

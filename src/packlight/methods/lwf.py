@@ -1,31 +1,36 @@
 """Learning without Forgetting (Li and Hoiem, ECCV 2016)."""
 
 import copy
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback
-from torch import Tensor, nn
+from torch import nn
 
-from packlight.data.batches import Batch
 from packlight.distill.losses import kd_loss
 from packlight.errors import require
 from packlight.methods.fine_tune import FineTune
-from packlight.networks.classifier import as_floats
-from packlight.training.callbacks.boundaries import BoundaryCallback
-from packlight.training.schedule import Phase
+from packlight.networks.classifier import Pool
+from packlight.training.multihead import Multihead
+from packlight.training.part import AddedLoss, Part, Step
+from packlight.training.schedule import Phase, Progress
+from packlight.training.sequence_settings import SequenceSettings
+from packlight.training.settings import Context
 
 
-@dataclass
-class _Before:
-    """Backbone and heads as the last task left them. It is no `nn.Module`, so no module adopts it."""
-
-    parts: nn.ModuleDict
+@dataclass(frozen=True, kw_only=True)
+class LwFSettings(SequenceSettings):
+    temperature: float
+    old_weight: float
+    head_epochs: int | None
 
 
 class LwF(FineTune):
     """Fine-tunes, while the old heads must give the new task's images the answers that they gave before."""
+
+    settings: LwFSettings
 
     def __init__(
         self,
@@ -45,13 +50,17 @@ class LwF(FineTune):
         super().__init__(**kwargs)
         require(temperature > 0, f"temperature must be above 0, not {temperature}.")
         require(min(old_weight, head_epochs or 0) >= 0, "old_weight and head_epochs must be 0 or more.")
-        self.temperature, self.old_weight, self.head_epochs = temperature, old_weight, head_epochs
+        self.arguments.add(LwF.__init__, locals())
+
+    def resolve(self, context: Context) -> LwFSettings:
+        own = self.arguments.picked("temperature", "old_weight", "head_epochs")
+        return LwFSettings(**vars(super().resolve(context)), **own)
 
     def plan(self) -> list[Phase]:
         first, *later = super().plan()
         phases = [first]
         for phase in later:
-            alone = phase.epochs // 4 if self.head_epochs is None else self.head_epochs
+            alone = phase.epochs // 4 if self.settings.head_epochs is None else self.settings.head_epochs
             require(
                 alone < phase.epochs,
                 f"head_epochs must be below the {phase.epochs} epochs of {phase.task!r}.",
@@ -59,53 +68,56 @@ class LwF(FineTune):
             phases += [replace(phase, name="head", epochs=alone), replace(phase, epochs=phase.epochs - alone)]
         return phases
 
-    def prepare_method(self, training: bool) -> None:
-        super().prepare_method(training)
-        self.remember()
-
-    def remember(self) -> None:
-        """Make the network as it is now the one whose answers are kept."""
-        parts = copy.deepcopy(nn.ModuleDict({"backbone": self.backbone, "heads": self.heads}))
-        self._before = _Before(parts.eval().requires_grad_(False))
-
     def method_callbacks(self) -> list[Callback]:
-        return [_Remembering(), *super().method_callbacks()]
+        old_heads = OldHeads(
+            self.multihead, self.progress, self.settings.temperature, self.settings.old_weight
+        )
+        return [old_heads, *super().method_callbacks()]
 
-    def trainable(self, phase: Phase) -> list[nn.Parameter]:
-        old = self._old_heads(self.heads, phase) if phase.name == "train" else nn.ModuleList()
-        return [*super().trainable(phase), *old.parameters()]
 
-    def _old_heads(self, heads: Any, phase: Phase) -> nn.ModuleList:
-        return heads[: list(self.data.tasks).index(phase.task)]
+class OldHeads(Part):
+    """Distils the network as the last task left it into the earlier tasks' heads, which train on."""
 
-    def on_fit_start(self) -> None:
-        self._before.parts.to(self.device)
+    def __init__(self, multihead: Multihead, progress: Progress, temperature: float, weight: float) -> None:
+        self._multihead, self._progress = multihead, progress
+        self._temperature, self._weight = temperature, weight
+        self._remember()
 
-    def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
-        images, old_heads = as_floats(batch.pixels), self._old_heads(self.heads, self.phase)
-        features = self.embed(images)
-        task = self.task_loss(self.head(batch.task)(features), batch)
-        if self.phase.name == "head" or not old_heads:
-            return {"loss": task}
+    def _remember(self) -> None:
+        heads = nn.ModuleList(self._multihead.heads.values())
+        live = nn.ModuleDict({"backbone": self._multihead.backbone, "heads": heads})
+        self._before = copy.deepcopy(live).eval().requires_grad_(False)
+
+    def on_task_start(self, _: Any, task: str) -> None:
+        self._remember()
+
+    def on_fit_start(self, *_: Any) -> None:
+        self._before.to(self._multihead.device)
+
+    def _earlier(self, phase: Phase) -> list[nn.Module]:
+        heads = self._multihead.heads
+        return list(heads.values())[: list(heads).index(phase.task)] if phase.name == "train" else []
+
+    def trainable(self, phase: Phase) -> Iterable[nn.Parameter]:
+        return nn.ModuleList(self._earlier(phase)).parameters()
+
+    def adds_loss(self) -> bool:
+        return bool(self._earlier(self._progress.phase))
+
+    def added_loss(self, step: Step) -> AddedLoss:
+        heads, temperature = self._earlier(self._progress.phase), self._temperature
         with torch.no_grad():
-            before = self.pool(self._before.parts["backbone"](self.standardise(images)))
-            answers = [head(before) for head in self._old_heads(self._before.parts["heads"], self.phase)]
+            features = Pool()(self._before["backbone"](self._multihead.standardise(step.images)))
+            answers = [self._before.get_submodule(f"heads.{n}")(features) for n in range(len(heads))]
         divergences = [
-            kd_loss(answer, head(features), self.temperature) / self.temperature**2  # LwF has no factor T^2.
-            for answer, head in zip(answers, old_heads, strict=True)
+            kd_loss(answer, head(step.features), temperature) / temperature**2  # LwF has no factor T^2.
+            for answer, head in zip(answers, heads, strict=True)
         ]
-        old = torch.stack(divergences).sum()
-        return {"loss": task + self.old_weight * old, "task": task, "old_heads": old}
+        total = torch.stack(divergences).sum()
+        return AddedLoss(self._weight * total, {"old_heads": total})
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint["packlight"]["before"] = self._before.parts.state_dict()
+    def save(self) -> dict[str, Any]:
+        return {"before": self._before.state_dict()}
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        self._before.parts.load_state_dict(checkpoint["packlight"]["before"])
-
-
-class _Remembering(BoundaryCallback):
-    def on_task_start(self, module: LwF, task: str) -> None:
-        module.remember()
+    def load(self, saved: dict[str, Any]) -> None:
+        self._before.load_state_dict(saved["before"])

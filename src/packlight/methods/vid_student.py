@@ -1,16 +1,28 @@
 """Distillation: one task, learnt from labels and from a teacher."""
 
+from dataclasses import dataclass, fields
 from typing import Any
+
+from lightning.pytorch import Callback
 
 from packlight.distill.distiller import Pair
 from packlight.methods.classifier import Classifier
-from packlight.training.distillation import Lesson, Teaching
-from packlight.training.taught import Taught
+from packlight.training.callbacks.teachers import Teachers
+from packlight.training.distillation import Distillation, DistillationSettings
+from packlight.training.settings import Context, Settings
 from packlight.training.teacher import Teacher
 
 
-class VIDStudent(Taught, Classifier):
+@dataclass(frozen=True, kw_only=True)
+class StudentSettings(Settings):
+    distillation: DistillationSettings
+    allow_import: bool
+
+
+class VIDStudent(Classifier):
     """Distils a teacher into any backbone, with VID and the losses that it is compared with."""
+
+    settings: StudentSettings
 
     def __init__(
         self,
@@ -43,39 +55,45 @@ class VIDStudent(Taught, Classifier):
             allow_import: Let the teacher's pack import the factory that it names as its backbone.
         """
         super().__init__(**kwargs)
-        self.teaching = Teaching(
-            teacher,
-            None,
-            teacher_task,
-            teacher_size,
-            losses,
-            pairs,
-            temperature,
-            dkd_beta,
-            variance_lr_factor,
-        ).checked()
-        self.allow_import = allow_import
+        self.arguments.add(VIDStudent.__init__, locals())
+        names = (field.name for field in fields(DistillationSettings) if field.name != "task")
+        self.arguments.distillation = DistillationSettings.of(self.arguments.picked(*names))
+
+    def resolve(self, context: Context) -> StudentSettings:
+        own = self.arguments.picked("distillation", "allow_import")
+        return StudentSettings(**vars(super().resolve(context)), **own)
+
+    def prepare_method(self, training: bool) -> None:
+        self.distillations = Teachers(self.multihead, self.progress)
+        if training:
+            ((name, task),), chosen = self.tasks.items(), self.settings.distillation
+            load = chosen.loader(self.settings.allow_import)
+            self.distiller = self.distillations.add(name, task.classes, chosen, load).distiller
+
+    def method_callbacks(self) -> list[Callback]:
+        return [self.distillations]
+
+    def unused_settings(self) -> dict[str, str]:
+        return super().unused_settings() | self.distillations.unused_settings()
 
     @property
-    def _lesson(self) -> Lesson | None:
-        return next(iter(self.lessons.values()), None)
+    def _distillation(self) -> Distillation | None:
+        return self.distillations.of(self.phase) if self._built_for else None
 
     @property
     def teacher(self) -> Teacher | None:
         """The teacher, in a run that trains."""
-        return self._lesson.teacher if self._lesson else None
-
-    def prepare_method(self, training: bool) -> None:
-        if training:
-            (task,) = self.data.tasks
-            load = self.teaching.loader(self.allow_import)
-            self.distiller = self.add_lesson(task, self.teaching, load).distiller
+        return self._distillation.teacher if self._distillation else None
 
     def findings(self) -> dict[str, Any]:
-        return {"distillation": self._lesson.findings(self.record.epochs[-1])} if self._lesson else {}
+        return (
+            {"distillation": self._distillation.findings(self.record.epochs[-1])}
+            if self._distillation
+            else {}
+        )
 
     def identity(self) -> dict[str, Any]:
-        if (lesson := self._lesson) is None:
+        if self._distillation is None:
             return super().identity()
-        terms = [term.name for term in self.distiller.terms]
-        return {**super().identity(), "teacher": [lesson.fingerprint, lesson.size], "losses": terms}
+        fingerprint, size, *losses = self._distillation.identity()
+        return {**super().identity(), "teacher": [fingerprint, size], "losses": losses}

@@ -52,6 +52,15 @@ class BackboneSpec:
             f"function that returns a network. {nearest(self.name, known)}"
         )
 
+    def check_import(self, allowed: bool) -> None:
+        """Refuse to import a path that only a file has named."""
+        require(
+            allowed or self.family != "factory",
+            f"this pack's backbone is built by {self.name!r}, and importing that runs its code. If you trust "
+            "it, pass --allow-import to predict or export, --model.allow_import true to fit, or "
+            "allow_import=True to load_pack.",
+        )
+
 
 @dataclass(frozen=True)
 class Backbone:
@@ -128,7 +137,9 @@ def unused_parameters(network: nn.Module, image_size: int) -> list[nn.Parameter]
     """The parameters that the features do not depend on, such as those of auxiliary classifiers."""
     parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
     with evaluating(network), torch.enable_grad():
-        features = Pool()(network(parameters[0].new_zeros(2, 3, image_size, image_size)))
+        features = Pool()(network(next(network.parameters()).new_zeros(2, 3, image_size, image_size)))
+        if not features.requires_grad:
+            return parameters
         gradients = torch.autograd.grad(features.sum(), parameters, allow_unused=True)
     return [parameter for parameter, gradient in zip(parameters, gradients, strict=True) if gradient is None]
 

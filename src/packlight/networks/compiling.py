@@ -1,10 +1,28 @@
-"""A network's forward pass through torch.compile, with the network itself left as it is."""
+"""The forward pass of training, in its memory layout and through torch.compile."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+
+class TrainingPass:
+    """Float RGB images in [0, 1] to what the network makes of them. It is no module, so none adopts it."""
+
+    def __init__(
+        self,
+        standardise: nn.Module,
+        network: nn.Module,
+        channels_last: bool,
+        compile: bool,
+        cuda_graphs: bool,
+    ) -> None:
+        self._standardise, self._channels_last = standardise, channels_last
+        self._run = compiled(network, cuda_graphs) if compile else network
+
+    def __call__(self, images: Tensor) -> Any:
+        return self._run(self._standardise(images if self._channels_last else images.contiguous()))
 
 
 def compiled(network: nn.Module, cuda_graphs: bool) -> Callable[[Tensor], Any]:

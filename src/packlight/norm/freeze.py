@@ -2,10 +2,25 @@
 
 from torch import nn
 
+from packlight.networks.state import state_of
+
 
 def layers_with_statistics(network: nn.Module) -> list[nn.Module]:
     """The layers that keep running statistics: BatchNorm of any make, and its relatives."""
     return [layer for layer in network.modules() if getattr(layer, "running_var", None) is not None]
+
+
+def frozen_tensors(network: nn.Module) -> frozenset[str]:
+    """The keys of the parameters that need no gradient, and of the running statistics of frozen layers.
+
+    A layer is frozen if all its parameters are, or if it is in eval mode while the network is not.
+    """
+    frozen = {id(parameter) for parameter in network.parameters() if not parameter.requires_grad}
+    for layer in layers_with_statistics(network):
+        own = set(map(id, layer.parameters(recurse=False)))
+        if (own and own <= frozen) or (network.training and not layer.training):
+            frozen.update(map(id, layer.buffers(recurse=False)))
+    return frozenset(key for key, tensor in state_of(network).items() if id(tensor) in frozen)
 
 
 def freeze_statistics(network: nn.Module) -> nn.Module:

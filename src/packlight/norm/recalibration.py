@@ -1,6 +1,6 @@
 """Running statistics recomputed exactly from data."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -11,7 +11,9 @@ from packlight.networks.state import evaluating
 from packlight.norm.reference import batchnorm_layers
 
 
-def recalibrate(network: nn.Module, batches: Iterable[Tensor | Sequence[Tensor]]) -> nn.Module:
+def recalibrate(
+    network: nn.Module, batches: Iterable[Tensor | Sequence[Tensor]], spare: Collection[nn.Module] = ()
+) -> nn.Module:
     """Set each BatchNorm's running statistics to those of all the data as one batch. Returns `network`.
 
     The order and the sizes of the batches do not matter. A layer's input depends on the statistics of the
@@ -21,10 +23,13 @@ def recalibrate(network: nn.Module, batches: Iterable[Tensor | Sequence[Tensor]]
     Args:
         network: Any module. Layers that it does not run are left alone.
         batches: Inputs, or (input, label) pairs, the same in every pass. An iterator is read into memory.
+        spare: Layers that keep their statistics.
     """
     data = list(batches) if isinstance(batches, Iterator) else batches
     layers: list[Any] = [
-        layer for layer in batchnorm_layers(network).values() if layer.running_var is not None
+        layer
+        for layer in batchnorm_layers(network).values()
+        if layer.running_var is not None and layer not in spare
     ]
     old = {layer: (layer.running_mean.clone(), layer.running_var.clone()) for layer in layers}
     final = old

@@ -12,9 +12,9 @@ from typing import Any
 # A module that is gone, and the modules that hold its names. A package holds none.
 MOVED = {
     "callbacks": "",
-    "callbacks.checkpoints": "training.callbacks.checkpoints",
+    "callbacks.checkpoints": "training.callbacks.checkpoints training.checkpoint",
     "callbacks.progress": "training.callbacks.phase_bar",
-    "callbacks.sequence": "training.callbacks.boundaries",
+    "callbacks.sequence": "training.callbacks.boundaries training.part",
     "data.augment": "images.augment",
     "data.images": "images.decoding",
     "data.prediction": "inference.labelling",
@@ -24,7 +24,7 @@ MOVED = {
     "modules.baselines.individual": "methods.individual",
     "modules.baselines.joint": "methods.joint",
     "modules.baselines.lwf": "methods.lwf",
-    "modules.baselines.plain": "methods.fine_tune",
+    "modules.baselines.plain": "methods.fine_tune methods.classifier_only",
     "modules.bn_reference": "methods.bn_reference",
     "modules.classifier": "methods.classifier",
     "modules.lesson": "training.distillation",
@@ -47,6 +47,8 @@ MOVED = {
     "packnet.schedule": "training.schedule",
 }
 RENAMED = {
+    "Lesson": "Distillation",
+    "Teaching": "DistillationSettings",
     "MaskScores": "Mask",
     "MaskedBackbone": "AdaptedBackbone",
     "Predictor": "Labeller",

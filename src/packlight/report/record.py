@@ -1,5 +1,6 @@
 """What a run has measured so far. It travels in the checkpoint, so a resumed run's files are whole."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -35,6 +36,37 @@ class Record:
             return None
         *earlier, latest = self.matrix
         return fmean(self.matrix[latest][task] - self.matrix[task][task] for task in earlier)
+
+    def results(self, pack_file: Callable[[str], str]) -> dict[str, Any]:
+        """What results.json says of the finished tasks and of the weights."""
+        seconds, masked = self.seconds_by_task(), [self.masked.get(task, {}) for task in self.ownership]
+        tasks = {
+            name: {
+                **self.tasks[name],
+                "weights_owned": sum(owned.values()),
+                **({"weights_masked": sum(off.values())} if self.masked else {}),
+                "seconds": seconds.get(name),
+                "pack": pack_file(name),
+            }
+            for (name, owned), off in zip(self.ownership.items(), masked, strict=True)
+        }
+        layers = {
+            key: {
+                "total": size,
+                "owned": [owned[key] for owned in self.ownership.values()],
+                **({"masked": [off.get(key, 0) for off in masked]} if self.masked else {}),
+            }
+            for key, size in self.layer_sizes.items()
+        }
+        owned = sum(task["weights_owned"] for task in tasks.values())
+        return {
+            **accuracy_results(tasks),
+            "accuracy_matrix": self.matrix,
+            "backward_transfer": self.backward_transfer(),
+            "weights": weight_totals(sum(self.layer_sizes.values()), owned, self.base),
+            "layers": layers,
+            "seconds": round(sum(seconds.values()), 3),
+        }
 
 
 def accuracy_results(tasks: dict[str, dict[str, Any]]) -> dict[str, Any]:

@@ -34,12 +34,14 @@ _PACKNET_ONLY = {
     "prune_steps",
     "accuracy_budget",
     "reserve",
+    "retrain_lr",
+    "retrain_schedule",
     "norm",
     "masks",
     "mask_lr",
     "teachers",
 }
-_RESOLVED = {"order", "norm", "backbone"}
+_RESOLVED = {"order", "norm", "backbone", "base"}
 
 
 @dataclass(frozen=True)
@@ -141,8 +143,7 @@ def _read(folder: Path, name: str) -> Run:
         settings["norm"] = next(
             (t.get("norm") for t in reversed(results["tasks"].values())), settings["norm"]
         )
-    if "backbone" in results:
-        settings["backbone"] = results["backbone"]
+    settings |= {key: results[key] for key in ("backbone", "base") if key in results}
     if not results["tasks"]:  # Too early to know, which must not set the run apart from its other seeds.
         settings = {k: v for k, v in settings.items() if v is not None or k not in _RESOLVED}
     return Run(folder, name, "", settings, results, tested if is_current else None)

@@ -1,12 +1,12 @@
 """What one task learns from one teacher: the settings, and the losses that they give."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from packlight.distill.distiller import SAME_CLASS_LOSSES, Distiller, Pair, plan_terms
-from packlight.errors import listing, require
+from packlight.errors import PacklightError, listing, nearest, require
 from packlight.networks.taps import Survey
 from packlight.report.text import table
 from packlight.seeds import seeded
@@ -17,8 +17,8 @@ SAME_CLASS_DEFAULT = {"vid": 10.0, "kd": 4.0}
 TRANSFER_DEFAULT = {"vid": 30.0}
 
 
-@dataclass
-class Teaching:
+@dataclass(frozen=True)
+class DistillationSettings:
     """A teacher for one task of a sequence, or for all.
 
     Args:
@@ -43,8 +43,13 @@ class Teaching:
     dkd_beta: float = 8.0
     variance_lr_factor: float = 1.0
 
-    def checked(self) -> "Teaching":
-        """Itself, with pairs that were given as dicts converted. Wrong numbers are refused."""
+    @classmethod
+    def of(cls, entry: "DistillationSettings | dict[str, Any]") -> "DistillationSettings":
+        """Checked settings, from settings or a dict."""
+        return (cls(**entry) if isinstance(entry, dict) else entry).checked()
+
+    def checked(self) -> "DistillationSettings":
+        """The same, with pairs that were given as dicts converted. Wrong numbers are refused."""
         require(self.temperature > 0, f"temperature must be above 0, not {self.temperature}.")
         require(
             min(self.dkd_beta, self.variance_lr_factor) >= 0,
@@ -54,9 +59,9 @@ class Teaching:
             self.teacher_size is None or self.teacher_size > 0,
             f"teacher_size must be 1 or more, not {self.teacher_size}.",
         )
-        if self.pairs is not None:
-            self.pairs = [Pair(**pair) if isinstance(pair, dict) else pair for pair in self.pairs]
-        return self
+        return replace(
+            self, pairs=self.pairs and [Pair(**p) if isinstance(p, dict) else p for p in self.pairs]
+        )
 
     def loader(self, allow_import: bool, learner: str | None = None) -> Callable[[], Teacher]:
         """What reads this teacher from its pack or its published weights."""
@@ -65,12 +70,24 @@ class Teaching:
         )
 
 
-class Lesson:
+def settings_by_task(
+    entries: list[DistillationSettings], tasks: list[str]
+) -> dict[str, DistillationSettings]:
+    """The last entry that applies to each task, in the order of the tasks."""
+    chosen: dict[str, DistillationSettings] = {}
+    for entry in entries:
+        if entry.task is not None and entry.task not in tasks:
+            raise PacklightError(f"teachers: no task is {entry.task!r}. {nearest(entry.task, tasks)}")
+        chosen |= dict.fromkeys(tasks if entry.task is None else [entry.task], entry)
+    return {task: chosen[task] for task in tasks if task in chosen}
+
+
+class Distillation:
     """Checks a teacher against its student at once, but holds it in memory only while it teaches."""
 
     def __init__(
         self,
-        settings: Teaching,
+        settings: DistillationSettings,
         load: Callable[[], Teacher],
         classes: list[str],
         student: Survey,
@@ -110,7 +127,7 @@ class Lesson:
 
     @property
     def teacher(self) -> Teacher:
-        """The teacher, narrowed to what the terms need. The first use after `dismiss` loads it."""
+        """The teacher, narrowed to what the terms need. The first use after `unload` loads it."""
         if self._teacher is None:
             with seeded("teacher"):  # A resumed run loads at another moment, and must draw the same numbers.
                 teacher = self._load()
@@ -124,8 +141,12 @@ class Lesson:
             self._teacher = teacher
         return self._teacher
 
-    def dismiss(self) -> None:
+    def unload(self) -> None:
         self._teacher = None
+
+    def identity(self) -> list[Any]:
+        """What must stay the same when a run is resumed."""
+        return [self.fingerprint, self.size, *(term.name for term in self.distiller.terms)]
 
     def variance_groups(self) -> list[dict[str, Any]]:
         """An optimiser group for each learnt variance."""

@@ -1,57 +1,60 @@
-"""The one training loop. A method supplies its phases, its loss, and what goes into its pack."""
+"""The one training loop: it builds a method's parts in order, and runs them under Lightning."""
 
-import copy
+import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from packlight.data.batches import Batch
-from packlight.data.datamodule import TaskData
-from packlight.data.store import Store
-from packlight.errors import PacklightError, require
-from packlight.images.augment import centre_crop
-from packlight.networks.backbones import (
-    Backbone,
-    BackboneSpec,
-    build_backbone,
-    native_input,
-    sized,
-    unused_parameters,
-)
-from packlight.networks.classifier import Pool, Preprocess, Standardise, as_floats, classifier
-from packlight.networks.compiling import compiled
-from packlight.networks.state import evaluating, snapshot, state_of
-from packlight.pack.ledger import whole_pack
-from packlight.pack.records import Contents, TaskRecord
-from packlight.report import run_files
+from packlight.data.batches import PADDING, Batch
+from packlight.data.datamodule import TaskData, data_of
+from packlight.data.described import DescribedData
+from packlight.errors import PacklightError, listing, require
+from packlight.networks.classifier import Pool, Standardise, as_floats
+from packlight.networks.compiling import TrainingPass
+from packlight.norm import freeze_statistics
+from packlight.released.attributes import released_attributes
 from packlight.report.record import Record
 from packlight.seeds import seeded
+from packlight.training.arguments import Arguments, plain_values
 from packlight.training.callbacks.boundaries import TaskSequence
-from packlight.training.callbacks.checkpoints import CHECKPOINT_VERSION, Checkpoints, saved_state
+from packlight.training.callbacks.checkpoints import Checkpoints
 from packlight.training.callbacks.curves import Curves
-from packlight.training.callbacks.results import Results
+from packlight.training.callbacks.gradients import GradientSelection
+from packlight.training.callbacks.phase_bar import PhaseBar
+from packlight.training.callbacks.results import BoundaryScores, ResultFiles, ScoreFiles
 from packlight.training.callbacks.statistics import Recalibration
 from packlight.training.callbacks.wandb_run import WandbRun
-from packlight.training.optimizers import WithAdam, build_optimizer, needs_contiguous
-from packlight.training.recipe import Override, Recipe
-from packlight.training.schedule import Decay, Phase, Position, Schedule
-from packlight.training.scoring import Network, Scoring
-from packlight.training.trainer_settings import adapt_trainer
+from packlight.training.checkpoint import CHECKPOINT_VERSION, mismatch, saved_state, stored_arguments
+from packlight.training.method import Method
+from packlight.training.multihead import Multihead
+from packlight.training.optimizers import clip_gradients, needs_contiguous, optimizer_with_adam
+from packlight.training.part import Part
+from packlight.training.recipe import Override
+from packlight.training.schedule import Decay, Position, Progress, Schedule
+from packlight.training.scoring import Network, Scorer
+from packlight.training.settings import Context
+from packlight.training.trainer_settings import adapt_trainer, check_smallest_batch
+
+log = logging.getLogger(__name__)
+
+_SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("test",)}
 
 
-class TaskModule(LightningModule):
-    """A backbone with a head for each task, trained through a schedule of phases."""
+@released_attributes
+class TaskModule(Method):
+    """A backbone with a head for each task, trained through a schedule of phases.
 
-    seals_tasks = False  # Whether a finished task can never change.
-    keeps_best = False  # Whether to write best.ckpt.
-    suits_mixed_precision = True  # Whether the command line may choose it unasked.
+    A new method subclasses it, and replaces some of the methods of `Method`.
+    """
 
     def __init__(
         self,
@@ -101,282 +104,149 @@ class TaskModule(LightningModule):
         require(
             0 <= label_smoothing < 1, f"label_smoothing must be from 0 to below 1, not {label_smoothing}."
         )
-        self.backbone_name, self.backbone_args, self.pretrained = backbone, backbone_args or {}, pretrained
-        listed = [Override(**entry) if isinstance(entry, dict) else entry for entry in overrides or []]
-        self.recipe = Recipe(epochs, lr, schedule, step_epochs, optimizer, optimizer_args or {}, listed)
-        self.clip_norm, self.label_smoothing, self.channels_last = clip_norm, label_smoothing, channels_last
-        self.recalibrate, self.compiles, self.cuda_graphs = recalibrate, compile or cuda_graphs, cuda_graphs
-        self.position, self.record = Position(), Record()
-        self.validation: dict[str, float] = {}  # The scores of this epoch's validation, if it had one.
-        self.scores: dict[str, dict[str, Any]] = {}  # Those of the latest validation or test, by task.
+        self.save_hyperparameters(logger=False)
+        self.arguments = Arguments()
+        self.arguments.add(TaskModule.__init__, locals())
         self.config: dict[str, Any] | None = None  # From the command line; checkpoints carry it.
         self.run_id: str | None = None
-        self._idle: list[nn.Parameter] = []
-
-    # What a method may replace.
-
-    def plan(self) -> list[Phase]:
-        """The phases of the run, in order."""
-        tasks = list(self.data.tasks)
-        return [self.recipe.phase(tasks, task, "train", 0.1 if self.pretrained else 1.0) for task in tasks]
-
-    def build(self, training: bool) -> tuple[Backbone, Preprocess]:
-        """The backbone as the run starts from it, and the input that it takes."""
-        spec = BackboneSpec(self.backbone_name or "convnet", self.backbone_args)
-        size, mean, std = native_input(spec, self.pretrained)
-        size = self.data.image_size or size
-        backbone = build_backbone(sized(spec, size), size, pretrained=self.pretrained and training)
-        return backbone, Preprocess(size, size, mean=mean, std=std)
-
-    def prepare_method(self, training: bool) -> None:
-        """Build and check whatever else the method needs, once backbone, heads and schedule exist."""
-
-    def method_callbacks(self) -> list[Callback]:
-        return []
-
-    def norm_is_frozen(self, task: str) -> bool:
-        """Whether this task must leave the running statistics as they are."""
-        return False
-
-    def trainable(self, phase: Phase) -> list[nn.Parameter]:
-        """The parameters that this phase's optimiser gets."""
-        return [*self.backbone.parameters(), *self.head(phase.task).parameters()]
-
-    def held_whole(self) -> list[Tensor]:
-        """Those of them that the task in training cannot change, and so need no gradient."""
-        return []
-
-    def special_groups(self) -> list[dict[str, Any]]:
-        """Optimiser groups for some of those parameters. A group's `lr_factor` scales its learning rate."""
-        return []
-
-    def adam_groups(self) -> list[dict[str, Any]]:
-        """Groups that Adam trains at their `own_lr`, whatever the phase's optimiser and rate."""
-        return []
-
-    def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
-        """The loss under "loss", and anything else to log."""
-        return {"loss": self.task_loss(self(as_floats(batch.pixels), batch.task), batch)}
-
-    def running_backbone(self) -> nn.Module:
-        """The backbone as the task in training runs it."""
-        return self.backbone
-
-    def network(self, task: str) -> Network:
-        """What evaluates a task: images to logits."""
-        return classifier(self.standardise, self.running_backbone(), self.head(task))
-
-    def contents(self, task: str) -> Contents:
-        """The pack that holds a finished task. Here that is all of them, on the backbone as it is now."""
-        return whole_pack(self.spec, self.backbone, [self.packed_task(n) for n in self.finished_tasks()])
-
-    def pack_file(self, task: str) -> str:
-        """Where that pack goes, within the run's folder."""
-        return run_files.PACK
-
-    def epoch_metrics(self) -> dict[str, float]:
-        """Columns of metrics.csv beside the terms of the loss."""
-        return dict(self.validation)
-
-    def findings(self) -> dict[str, Any]:
-        """Entries of results.json that are the method's own."""
-        return {}
-
-    def inherited_settings(self) -> dict[str, Any]:
-        """Settings that are recorded with each task, and that tasks added to its pack follow by default."""
-        return {"pretrained": self.pretrained}
-
-    def expect_checkpoint(self, saved: dict[str, Any]) -> None:
-        """Called before `prepare` with the checkpoint that will be loaded after it."""
-
-    def identity(self) -> dict[str, Any]:
-        """What a checkpoint and a config must agree on. Learning rates may differ, to mend a divergence."""
-        tasks, phases = self.data.tasks, self.schedule.phases
-        return {
-            "class_path": type(self).__name__,
-            "backbone": asdict(self.spec),
-            "precision": str(self.dtype),
-            "tasks": list(tasks),
-            "classes": [task.classes for task in tasks.values()],
-            "image size and preprocessing": [asdict(task.preprocess) for task in tasks.values()],
-            "epochs": [phase.epochs for phase in phases],
-            "prune_ratio": [phase.prune for phase in phases],
-            "optimizer": [[phase.optimizer.rpartition(".")[2], phase.optimizer_args] for phase in phases],
-        }
+        self._expected: dict[str, Any] | None = None
+        self._built_for: str | None = None  # "training", or "scoring", which needs no teacher.
+        self._built_layers: set[str] = set()
+        self._callbacks: list[Callback] = []
 
     # Getting ready.
 
+    def expect_checkpoint(self, saved: dict[str, Any]) -> None:
+        """Called before `prepare` with the checkpoint that will be loaded, so that its plan is kept."""
+        self._expected = {key: saved.get(key) for key in ("identity", "origin")}
+
     def prepare(self, trainer: Trainer, data: TaskData, stage: str) -> None:
         """Build everything and check every setting and image. It needs no other rank, so it can run first."""
-        training = stage == "fit"
-        if not hasattr(self, "schedule"):
-            self.data, self.seed = data, int(os.environ.get("PL_GLOBAL_SEED", 0))
-            self._assemble(trainer, training)
+        training, convert = stage == "fit", trainer.precision_plugin.convert_module
+        if self._built_for is None:
+            self._assemble(data, training, convert)
+        elif training and self._built_for == "scoring":  # Build the teachers too, and keep all else.
+            kept: dict[str, Any] = {}
+            self.on_save_checkpoint(kept)
+            weights = self.state_dict()
+            self._assemble(DescribedData(self.identity()), training, convert)
+            self._restore(kept["packlight"])
+            self.load_state_dict(weights, strict=False)
+        data.serve(self.progress, self.tasks, all_of_them=training)
         if training:
-            require(self.schedule.epochs, "there is nothing to train: every phase has 0 epochs.")
-            # Validating after each short epoch on a large split would take longer than training.
-            sizes = [task.images.splits for task in data.tasks.values()]
-            ratio = sum(len(split["val"]) for split in sizes) // sum(len(split["train"]) for split in sizes)
-            adapt_trainer(trainer, self.backbone, self.schedule.epochs, validate_every=max(1, ratio))
-            require(
-                not self.cuda_graphs
-                or (trainer.strategy.root_device.type == "cuda" and trainer.accumulate_grad_batches == 1),
-                "cuda_graphs needs a CUDA device, and no gradient accumulation.",
-            )
-        data.open(*{"fit": ("train", "val"), "validate": ("val",), "test": ("test",)}[stage])
+            self.data = data
+            adapt_trainer(trainer, self.backbone, self.progress.schedule, data, self.settings.cuda_graphs)
+        data.open(*_SPLITS[stage])
         if training:
-            self._check_smallest_batch(trainer.world_size)
+            check_smallest_batch(self.multihead, data, trainer.world_size)
 
-    def _assemble(self, trainer: Trainer, training: bool) -> None:
-        with seeded(self.seed, "backbone"):
+    def _assemble(self, data: TaskData, training: bool, convert: Callable[[nn.Module], object]) -> None:
+        for name in self._built_layers:
+            delattr(self, name)
+        self._built_for, self._built_layers, before = None, set(), set(self._modules)
+        selected, seed = data.select(), int(os.environ.get("PL_GLOBAL_SEED", 0))
+        classes, held_out = {t.name: t.classes for t in selected}, all(t.holds_out for t in selected)
+        self.data = data
+        self.settings = self.resolve(Context(seed, classes, data.image_size, held_out, self._expected))
+        with seeded(seed, "backbone"):
             built, self.preprocess = self.build(training)
-        self.spec, self.backbone, self.features = (
-            built.spec,
-            built.network.requires_grad_().train(),
-            built.features,
-        )
-        self.data.list_tasks(self.preprocess)
-        self.standardise, self.pool = Standardise(self.preprocess.mean, self.preprocess.std), Pool()
-        self.heads = nn.ModuleList()
-        for name, task in self.data.tasks.items():
-            with seeded(self.seed, "head", name):  # A head is the same whichever tasks surround it.
-                self.heads.append(nn.Linear(built.features, len(task.classes)))
-        self._unused = (
-            unused_parameters(self.backbone, self.preprocess.size) if trainer.world_size > 1 else []
-        )
-        self.schedule = Schedule(self.plan())
+        self.tasks = data.list_tasks(self.preprocess, selected)
+        self.spec, self.backbone, self.features = built.spec, built.network, built.features
+        self._add_heads()
+        self.record, self.progress = Record(), Progress(Schedule(self.plan()), seed)
+        self.scorer = Scorer(self.network, self)
         # Lightning would convert only after loading a checkpoint, and so round float64 weights to float32.
-        trainer.precision_plugin.convert_module(self)
-        with seeded(self.seed, "method"):
+        convert(self)
+        with seeded(seed, "method"):
             self.prepare_method(training)
-        running = self.running_backbone()
-        self._pass = compiled(running, self.cuda_graphs) if self.compiles else running.__call__
-        if self.channels_last and not any(
-            needs_contiguous(phase.optimizer) for phase in self.schedule.phases
-        ):
-            for parameter in self.parameters():
-                if parameter.ndim == 4:
-                    parameter.data = parameter.data.to(memory_format=torch.channels_last)
-        else:
-            self.channels_last = False
+        self._add_parts()
+        self._built_for, self._built_layers = "training" if training else "scoring", {*self._modules} - before
+        for name, reason in self.unused_settings().items() if training else ():
+            if name.partition(" ")[0] in self.settings.spelled_out:
+                log.warning("Ignoring model.%s, because %s.", name, reason)
 
-    def _check_smallest_batch(self, world_size: int) -> None:
-        if all(self.data.smallest_batch(task, world_size) > 1 for task in self.data.tasks):
-            return
-        try:
-            with torch.no_grad():
-                copy.deepcopy(self.backbone).train()(self.blank_images(1))
-        except ValueError:
-            raise PacklightError(
-                "this backbone's BatchNorm cannot train on a batch of one image. Raise data.batch_size."
-            ) from None
+    def _add_heads(self) -> None:
+        self.standardise, self.pool = Standardise(self.preprocess.mean, self.preprocess.std), Pool()
+        heads: dict[str, nn.Module] = {}
+        for name, task in self.tasks.items():
+            with seeded(self.settings.seed, "head", name):  # It is the same whichever tasks surround it.
+                heads[name] = nn.Linear(self.features, len(task.classes))
+        self.heads, frozen = nn.ModuleList(heads.values()), self.settings.frozen_in(self.backbone)
+        self.multihead = Multihead(self.standardise, self.backbone, heads, self.preprocess.size, frozen)
+        self.backbone.requires_grad_().train()
+        for tensor in self.multihead.frozen_tensors():
+            tensor.requires_grad_(False)
+        for layer in self.multihead.frozen_norms():
+            freeze_statistics(layer)
 
-    def setup(self, stage: str) -> None:
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
-        require(isinstance(data, TaskData), "give the trainer a packlight.TaskData as its datamodule.")
-        self.prepare(self.trainer, data, stage)
+    def _add_parts(self) -> None:
+        settings, running = self.settings, self.running_backbone()
+        contiguous = any(needs_contiguous(phase.optimizer) for phase in self.progress.schedule.phases)
+        channels_last = settings.channels_last and not contiguous
+        self._pass = TrainingPass(
+            self.standardise, running, channels_last, settings.compile, settings.cuda_graphs
+        )
+        self.recalibration = Recalibration(self.multihead, running, settings.recalibrate, self.norm_is_frozen)
+        self._gradients = GradientSelection(self.parameters, self._with_gradients, self.multihead, running)
+        self._own_callbacks = self.method_callbacks()
+        self.parts = [callback for callback in self._own_callbacks if isinstance(callback, Part)]
+        for parameter in self.parameters() if channels_last else ():
+            if parameter.ndim == 4:
+                parameter.data = parameter.data.to(memory_format=torch.channels_last)
 
     def configure_callbacks(self) -> list[Callback]:
+        trainer: Any = self.trainer
+        self._max_epochs, self._predicting = trainer.max_epochs, dict[str, Network]()
+        if trainer.state.fn == "predict" and not isinstance(trainer.datamodule, TaskData):
+            self._callbacks = []
+            return self._callbacks
+        self.prepare(trainer, data_of(trainer), trainer.state.fn.value)
+        progress, record, scorer = self.progress, self.record, self.scorer
+        for bar in trainer.callbacks:
+            if isinstance(bar, PhaseBar):
+                bar.follow(progress, scorer)
+        facts = {"method": type(self).__name__, "backbone": self.spec.name, "seed": self.settings.seed}
+        files = ResultFiles(progress, record, self.tasks, facts, self.contents, self.pack_file, self.findings)
         # The order matters: a diverged epoch must not be sealed, and a checkpoint comes after all else.
-        training = [Curves(), TaskSequence(), Recalibration(), *self.method_callbacks()]
-        return [*training, Results(), Checkpoints(), WandbRun()]
-
-    # Where the run stands.
-
-    @property
-    def phase(self) -> Phase:
-        """The phase that was entered last."""
-        return self.schedule.phases[max(self.position.phases_entered - 1, 0)]
-
-    @property
-    def writes_files(self) -> bool:
-        return self.trainer.is_global_zero and not self.trainer.fast_dev_run  # type: ignore[attr-defined]
-
-    def finished_tasks(self) -> list[str]:
-        left = self.schedule.phases[: self.position.phases_left]
-        return [
-            t for index, phase in enumerate(left) if self.schedule.closes_task(index) for t in phase.tasks
+        self._callbacks = [
+            scorer,
+            Curves(progress, record, self.parameters, self.epoch_metrics),
+            TaskSequence(progress),
+            self._gradients,
+            self.recalibration,
+            *self._own_callbacks,
+            BoundaryScores(progress, record, scorer, self.seals_tasks, self.inherited_settings()),
+            files,
+            ScoreFiles(progress, scorer),
+            Checkpoints(progress, record, self.keeps_best),
+            WandbRun(files, self.config),
         ]
-
-    def next_epoch(self) -> tuple[tuple[str, ...], tuple[object, ...]]:
-        """The tasks of the first unfinished epoch, and a key for its randomness that ignores other tasks."""
-        # By the module's own count of epochs: the trainer's lags by one when a run is resumed.
-        phase, epoch = self.schedule.locate(self.position.epochs)
-        return phase.tasks, (self.seed, phase.task, phase.name, epoch)
-
-    def tasks_to_score(self) -> list[str]:
-        """In `fit`, the task in training. In `validate` and `test`, every task that has been started."""
-        if self.trainer.state.fn == "fit":
-            return list(self.next_epoch()[0])
-        started = self.schedule.phases[: self.position.phases_entered]
-        require(
-            started, "no task has been trained yet: give the --ckpt_path of a run that has done an epoch."
-        )
-        return list(dict.fromkeys(task for phase in started for task in phase.tasks))
-
-    def head(self, task: str) -> nn.Module:
-        return self.heads[list(self.data.tasks).index(task)]
-
-    def blank_images(self, count: int) -> Tensor:
-        """An input for a trial pass through the backbone."""
-        return self.standardise.mean.new_zeros(count, 3, self.preprocess.size, self.preprocess.size)
-
-    def sample_images(self, tasks: Sequence[str], split: str) -> Iterator[Tensor]:
-        """Batches of up to 1,000 unaugmented images from across a split, the same on every rank."""
-        for store in (self.data.tasks[task].stores[split] for task in tasks):
-            count = min(len(store), 1000 // len(tasks))
-            spread = torch.linspace(0, len(store) - 1, count, dtype=torch.float64).round().long()
-            yield from self.images_at(store, spread)
-
-    def images_at(self, store: Store, indices: Tensor) -> Iterator[Tensor]:
-        """These images of a split, unaugmented, in batches on the device."""
-        for batch in indices.split(self.data.batch_size):
-            yield as_floats(centre_crop(store.pixels(batch), self.preprocess.size).to(self.device))
-
-    def packed_task(self, name: str) -> TaskRecord:
-        task = self.data.tasks[name]
-        return TaskRecord(name, task.classes, task.preprocess, snapshot(state_of(self.head(name))))
+        return self._callbacks
 
     # Training.
 
-    def embed(self, images: Tensor) -> Tensor:
-        """The backbone's features of float RGB images in [0, 1]."""
-        return self.pool(self._pass(self.standardise(images if self.channels_last else images.contiguous())))
-
-    def forward(self, images: Tensor, task: str) -> Tensor:
+    def forward(self, images: Tensor, task: str | None = None) -> Tensor:
+        """A task's logits for float RGB images in [0, 1]. A module of one task needs no name."""
+        require(self._built_for, "the module has no network yet: fit it, or use load_from_checkpoint.")
+        task = next(iter(self.tasks)) if task is None and len(self.tasks) == 1 else task
+        if task not in self.tasks:
+            raise PacklightError(f"name one of the tasks {listing(self.tasks, 50)}, not {task!r}.")
+        if self.seals_tasks and self.progress.has_finished(task):  # The live backbone has moved on.
+            return self.network(task)(images)
         return self.head(task)(self.embed(images))
 
-    def task_loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        return F.cross_entropy(logits.float(), batch.labels, label_smoothing=self.label_smoothing)
+    def _with_gradients(self) -> list[nn.Parameter]:
+        held = set(map(id, self.held_whole()))
+        return [parameter for parameter in self.trainable(self.phase) if id(parameter) not in held]
 
     def configure_optimizers(self) -> Optimizer:
-        groups = [group for group in self.adam_groups() if group["params"]]
-        apart = {id(parameter) for group in groups for parameter in group["params"]}
-        rest = [parameter for parameter in self.trainable(self.phase) if id(parameter) not in apart]
-        optimizer = build_optimizer(self.phase, rest, self.special_groups())
-        return WithAdam(optimizer, groups) if groups else optimizer
-
-    def select_trainable(self) -> None:
-        """Keep gradients from the parameters that this phase does not train."""
-        active = set(map(id, self.trainable(self.phase))) - set(map(id, [*self._unused, *self.held_whole()]))
-        if self.trainer.world_size > 1:  # DDP has fixed the set of parameters that must get a gradient.
-            self._idle = [p for p in self.parameters() if id(p) not in active]
-        else:
-            for parameter in self.parameters():
-                parameter.requires_grad_(id(parameter) in active)
-
-    def on_train_epoch_start(self) -> None:
-        self.validation = {}
+        parameters = self.trainable(self.phase)
+        return optimizer_with_adam(self.phase, parameters, self.special_groups(), self.adam_groups())
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
         terms = self.loss_terms(batch)
-        # An empty slice is worth nothing, but gives an idle parameter the gradient that DDP waits for.
-        loss = sum((parameter.unsqueeze(0)[:0].sum() for parameter in self._idle), terms["loss"])
-        return {"loss": loss, "terms": {name: term.detach() for name, term in terms.items()}}
-
-    def on_after_backward(self) -> None:
-        for parameter in self._idle:
-            parameter.grad = None
+        logged = {name: term.detach() for name, term in terms.items()}
+        return {"loss": self._gradients.reaching_all(terms["loss"]), "terms": logged}
 
     def configure_gradient_clipping(
         self,
@@ -386,81 +256,85 @@ class TaskModule(LightningModule):
     ) -> None:
         if gradient_clip_val is not None:
             self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
-        elif self.clip_norm:
+        elif self.settings.clip_norm:
             scaler = getattr(self.trainer.precision_plugin, "scaler", None)
-            if scaler and optimizer.defaults.get("fused"):  # Lightning leaves a fused one's gradients scaled.
-                scaler.unscale_(optimizer)
-            # Adam's groups apart, or their gradients would shrink the steps of all the rest.
-            rest = [p for group in optimizer.param_groups if "own_lr" not in group for p in group["params"]]
-            for part in (rest, *(group["params"] for group in optimizer.param_groups if "own_lr" in group)):
-                nn.utils.clip_grad_norm_(part, self.clip_norm)
+            clip_gradients(optimizer, self.settings.clip_norm, scaler)
 
-    # Evaluation.
-
-    def evaluate(self, tasks: list[str], split: str) -> dict[str, dict[str, Any]]:
-        """Score tasks on a whole split, outside Lightning's loops. Every rank must call it."""
-        scoring = Scoring(self.data.tasks, split, self.network)
-        with evaluating(self):
-            for batch in self.data.evaluation_batches(tasks, split):
-                scoring.update(batch.to(self.device))
-        return scoring.compute()
-
-    def on_validation_epoch_start(self) -> None:
-        self._scoring = Scoring(self.data.tasks, "val", self.network)
-
-    def on_test_epoch_start(self) -> None:
-        self._scoring = Scoring(self.data.tasks, "test", self.network)
+    # Scoring and predicting.
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self._scoring.update(batch)
+        self.scorer.update(batch)
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
-        self._scoring.update(batch)
+        self.scorer.update(batch)
 
-    def on_validation_epoch_end(self) -> None:
-        self.validation = self._finish_scoring("val")
-
-    def on_test_epoch_end(self) -> None:
-        self._finish_scoring("test")
-
-    def _finish_scoring(self, split: str) -> dict[str, float]:
-        self.scores = self._scoring.compute()
-        del self._scoring
-        means = {}
-        for top in ("top1", "top5"):
-            if values := [task[top] for task in self.scores.values() if task[top] is not None]:
-                means[f"{split}_{top}"] = sum(values) / len(values)
-        # In fit, curves go by task. Elsewhere None is True, without its warning when there is no logger.
-        self.log_dict(means, logger=False if self.trainer.state.fn == "fit" else None)
-        return means
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> dict[str, Tensor]:
+        """Logits by task: of its own task for a batch of a `TaskData`, and of every task for plain images."""
+        require(self._built_for, "the module has no network yet: fit it, or give a ckpt_path.")
+        if isinstance(batch, Batch):
+            images, tasks = as_floats(batch.pixels[batch.labels != PADDING]), [batch.task]
+        else:
+            images, tasks = batch if isinstance(batch, Tensor) else batch[0], self.progress.started_tasks()
+        self._predicting = {task: self._predicting.get(task) or self.network(task) for task in tasks}
+        return {task: network(images) for task, network in self._predicting.items()}
 
     # Checkpoints.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = plain_values(self.hparams)
         checkpoint["packlight"] = {
             "format_version": CHECKPOINT_VERSION,
             "config": self.config,
             "run_id": self.run_id,
             "identity": self.identity(),
-            "position": asdict(self.position),
+            "position": asdict(self.progress.position),
             "record": vars(self.record),
+            **{key: value for part in self.parts for key, value in part.save().items()},
         }
 
     def check_checkpoint(self, saved: dict[str, Any], resuming: bool) -> None:
         """Refuse a checkpoint of another run, or one that training cannot continue from exactly."""
-        for setting, value in self.identity().items():
-            stored = saved["identity"].get(setting)
-            require(
-                stored == value,
-                f"the checkpoint does not match the config in its {setting}: it has {stored!s:.200}, and the "
-                f"config has {value!s:.200}. With --ckpt_path alone, its own config is used.",
-            )
+        if fault := mismatch(self.identity(), saved["identity"]):
+            raise PacklightError(fault)
         require(
             not (resuming and saved["position"]["mid_epoch"]),
             "this checkpoint was written in the middle of an epoch. Resume from the run's last.ckpt.",
         )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = saved_state(checkpoint)
-        self.check_checkpoint(saved, resuming=self.trainer.state.fn == "fit")
-        self.position, self.record = Position(**saved["position"]), Record(**saved["record"])
+        saved = move_data_to_device(saved_state(checkpoint), "cpu")
+        resuming = self._trainer is not None and self.trainer.state.fn == "fit"
+        if self._built_for is None or (not self._expected and mismatch(self.identity(), saved["identity"])):
+            self._follow(saved, resuming)
+        self.check_checkpoint(saved, resuming)
+        self._restore(saved)
+        if self._built_for == "scoring":
+            state = checkpoint["state_dict"]
+            checkpoint["state_dict"] = {k: v for k, v in state.items() if not k.startswith("distiller.")}
+
+    def _follow(self, saved: dict[str, Any], resuming: bool) -> None:
+        """Build for a checkpoint that nobody announced. A trainer shows it only after the callbacks."""
+        self.expect_checkpoint(saved)
+        dtype = self.dtype if self._built_for else getattr(torch, saved["identity"]["precision"][6:])
+        data = self.data if resuming else DescribedData(saved["identity"])
+        self._assemble(data, resuming, partial(type(self).to, dtype=dtype))
+        if self._callbacks:
+            trainer: Any = self.trainer
+            others = [callback for callback in trainer.callbacks if callback not in self._callbacks]
+            trainer.fit_loop.max_epochs = self._max_epochs
+            for callback in (fresh := self.configure_callbacks()):
+                callback.setup(trainer, self, trainer.state.fn)
+            last = [callback for callback in others if isinstance(callback, Checkpoint)]
+            trainer.callbacks = [*(callback for callback in others if callback not in last), *fresh, *last]
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        self.progress.position = Position(**saved["position"])
+        vars(self.record).update(vars(Record(**saved["record"])))
+        for part in self.parts:
+            part.load(saved)
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+        """As in Lightning. It needs no images, no teacher and no earlier pack."""
+        kwargs = stored_arguments(checkpoint_path, kwargs.get("weights_only")) | kwargs
+        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)

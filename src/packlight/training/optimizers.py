@@ -31,11 +31,11 @@ def optimizer_class(name: str) -> type[Optimizer]:
     return found
 
 
-def default_lr(name: str, gently: float) -> float:
-    """0.1 for SGD, times `gently`. Other classes adapt their steps, and get their own default."""
+def default_lr(name: str, lr_scale: float) -> float:
+    """0.1 for SGD, times `lr_scale`. Other classes adapt their steps, and get their own default."""
     kind = optimizer_class(name)
     if issubclass(kind, torch.optim.SGD):
-        return 0.1 * gently
+        return 0.1 * lr_scale
     declared = inspect.signature(kind).parameters.get("lr")
     return declared.default if declared and isinstance(declared.default, int | float) else 1e-3
 
@@ -65,6 +65,25 @@ def build_optimizer(
         for parameter in parameters:  # Fused SGD fails on a parameter whose first gradient comes late.
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer
+
+
+def optimizer_with_adam(
+    phase: Phase, parameters: list[nn.Parameter], special: list[dict[str, Any]], adam: list[dict[str, Any]]
+) -> Optimizer:
+    """Like `build_optimizer`, but the parameters in the `adam` groups go to Adam, at their `own_lr`."""
+    groups = [group for group in adam if group["params"]]
+    apart = {id(parameter) for group in groups for parameter in group["params"]}
+    optimizer = build_optimizer(phase, [p for p in parameters if id(p) not in apart], special)
+    return WithAdam(optimizer, groups) if groups else optimizer
+
+
+def clip_gradients(optimizer: Optimizer, norm: float, scaler: Any) -> None:
+    """Clip Adam's groups apart, or their gradients would shrink the steps of all the rest."""
+    if scaler and optimizer.defaults.get("fused"):  # Lightning leaves a fused one's gradients scaled.
+        scaler.unscale_(optimizer)
+    rest = [p for group in optimizer.param_groups if "own_lr" not in group for p in group["params"]]
+    for part in (rest, *(group["params"] for group in optimizer.param_groups if "own_lr" in group)):
+        nn.utils.clip_grad_norm_(part, norm)
 
 
 def _fuses(kind: type[Optimizer], args: dict[str, Any], parameters: list[nn.Parameter]) -> bool:

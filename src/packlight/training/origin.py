@@ -1,6 +1,6 @@
 """The pack that a run adds to: all that planning the run needs of it, small enough for a checkpoint."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from packlight.errors import listing, require
@@ -25,6 +25,7 @@ class Origin:
     pretrained: bool
     base: bool = False
     masks: bool = False
+    layers: list[str] = field(default_factory=list)  # The keys of the prunable weights.
 
     @classmethod
     def of(cls, pack: Pack, path: str) -> "Origin":
@@ -44,6 +45,7 @@ class Origin:
             last.results.get("pretrained", False),
             base,
             last.results.get("masks", False),
+            list(pack.contents.weights),
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -57,9 +59,13 @@ class Origin:
         }
         return cls(**{**fields, **nested})
 
+    def _is_full(self) -> bool:
+        """Whether it shares out weights, and has none left."""
+        return bool(self.free) and not self.base and not any(self.free)
+
     def hands_over(self, task: str, classes: list[str]) -> bool:
         """Whether this is the one task of a full pack, listed again so that it can be pruned."""
-        if self.base or any(self.free) or list(self.classes) != [task]:
+        if not self._is_full() or list(self.classes) != [task]:
             return False
         require(
             classes == self.classes[task],
@@ -77,7 +83,7 @@ class Origin:
             else "Sealed tasks cannot give any up, so pack all tasks again with a larger model.reserve."
         )
         require(
-            self.base or masks or any(self.free),
+            masks or not self._is_full(),
             f"the pack {self.path} is full: it has no free weights. {cure} Or set --model.masks true, and "
             "new tasks learn masks over the weights that are there.",
         )

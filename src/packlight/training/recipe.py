@@ -36,8 +36,12 @@ class Override:
     optimizer: str | None = None
     optimizer_args: dict[str, Any] | None = None
 
+    @property
+    def sets_only_epochs(self) -> bool:
+        return self == Override(self.task, self.phase, self.epochs)
 
-@dataclass
+
+@dataclass(frozen=True)
 class Recipe:
     """A module's training settings, and their overrides."""
 
@@ -49,8 +53,11 @@ class Recipe:
     optimizer_args: dict[str, Any]
     overrides: list[Override]
 
-    def phase(self, tasks: list[str], task: str, name: PhaseName, gently: float, **changes: Any) -> Phase:
-        """One phase. `gently` scales SGD's default rate; `changes` replace settings, before overrides do."""
+    def phase(
+        self, tasks: list[str], task: str, name: PhaseName, lr_scale: float = 1.0, **changes: Any
+    ) -> Phase:
+        """One phase. `lr_scale` scales SGD's default rate; `changes` apply before overrides do."""
+        lr_scale = changes.pop("gently", lr_scale)  # Its name in release 0.1.
         own = replace(self, **changes)
         require(
             not isinstance(own.lr, list) or len(own.lr) == len(tasks),
@@ -68,7 +75,7 @@ class Recipe:
                     settings |= {"lr": None, "optimizer_args": {}}
                 settings |= {k: v for k, v in asdict(override).items() if k in settings and v is not None}
         if settings["lr"] is None:
-            settings["lr"] = default_lr(settings["optimizer"], gently)
+            settings["lr"] = default_lr(settings["optimizer"], lr_scale)
         return _checked(Phase(task, name, **settings))
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, Literal
 
+from packlight.errors import require
+
 PhaseName = Literal["train", "retrain"]
 Decay = Literal["cosine", "linear", "constant", "step"]
 
@@ -79,3 +81,40 @@ class Position:
     phases_entered: int = 0
     phases_left: int = 0
     mid_epoch: bool = False
+
+
+class Progress:
+    """Where a run stands in its schedule."""
+
+    def __init__(self, schedule: Schedule, seed: int) -> None:
+        self.schedule, self.position, self._seed = schedule, Position(), seed
+        self._last_phases = {task: n for n, phase in enumerate(schedule.phases) for task in phase.tasks}
+
+    @property
+    def phase(self) -> Phase:
+        """The phase that was entered last."""
+        return self.schedule.phases[max(self.position.phases_entered - 1, 0)]
+
+    def locate(self) -> tuple[Phase, int]:
+        """The phase of the first unfinished epoch, and that epoch's number in it."""
+        # By its own count of epochs: the trainer's lags by one when a run is resumed.
+        return self.schedule.locate(self.position.epochs)
+
+    def next_epoch(self) -> tuple[tuple[str, ...], tuple[object, ...]]:
+        """The tasks of that epoch, and a key for its randomness that ignores other tasks."""
+        phase, epoch = self.locate()
+        return phase.tasks, (self._seed, phase.task, phase.name, epoch)
+
+    def has_finished(self, task: str) -> bool:
+        return self._last_phases.get(task, math.inf) < self.position.phases_left
+
+    def finished_tasks(self) -> list[str]:
+        return list(filter(self.has_finished, self._last_phases))
+
+    def started_tasks(self) -> list[str]:
+        """Those that can be scored. It is an error if there are none."""
+        started = self.schedule.phases[: self.position.phases_entered]
+        require(
+            started, "no task has been trained yet: give the --ckpt_path of a run that has done an epoch."
+        )
+        return list(dict.fromkeys(task for phase in started for task in phase.tasks))

@@ -1,26 +1,77 @@
 """Top-1 and top-5 by task, with every image counted once across the ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
 from torchmetrics import SumMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 from packlight.data.batches import PADDING, Batch
-from packlight.data.datamodule import Task
+from packlight.data.datamodule import Task, data_of
 from packlight.errors import DivergedError
 from packlight.networks.classifier import as_floats
+from packlight.networks.state import evaluating
+from packlight.training.part import Part
 
 Network = Callable[[Tensor], Tensor]
+
+
+class Scorer(Part):
+    """Scores tasks on the trainer's data: in Lightning's loops, or when another callback asks.
+
+    `layers` holds all that the networks share with training, and is in eval mode meanwhile.
+    """
+
+    def __init__(self, network_of: Callable[[str], Network], layers: nn.Module) -> None:
+        self._network_of, self._layers = network_of, layers
+        self.by_task: dict[str, dict[str, Any]] = {}  # The scores of the latest validation or test.
+        self.means: dict[str, float] = {}  # Their means, until the next epoch starts.
+
+    def evaluate(self, tasks: Iterable[str], split: str) -> dict[str, dict[str, Any]]:
+        """Score tasks on a whole split, outside Lightning's loops. Every rank must call it."""
+        data = data_of(self.trainer)
+        scoring = Scoring(data.tasks, split, self._network_of)
+        with evaluating(self._layers):
+            for batch in data.evaluation_batches(tasks, split):
+                scoring.update(batch.to(self.trainer.strategy.root_device))
+        return scoring.compute()
+
+    def top1(self, task: str) -> float:
+        """A task's validation accuracy, as it is now."""
+        return self.evaluate([task], "val")[task]["top1"]
+
+    def on_train_epoch_start(self, *_: Any) -> None:
+        self.means = {}
+
+    def on_validation_epoch_start(self, trainer: Trainer, _: LightningModule) -> None:
+        self._scoring = Scoring(data_of(trainer).tasks, "val", self._network_of)
+
+    def on_test_epoch_start(self, trainer: Trainer, _: LightningModule) -> None:
+        self._scoring = Scoring(data_of(trainer).tasks, "test", self._network_of)
+
+    def update(self, batch: Batch) -> None:
+        self._scoring.update(batch)
+
+    def _finish(self, trainer: Trainer, module: LightningModule) -> None:
+        split, self.by_task, self.means = self._scoring.split, self._scoring.compute(), {}
+        del self._scoring
+        for top in ("top1", "top5"):
+            if values := [task[top] for task in self.by_task.values() if task[top] is not None]:
+                self.means[f"{split}_{top}"] = sum(values) / len(values)
+        # In fit, curves go by task. Elsewhere None is True, without its warning when there is no logger.
+        module.log_dict(self.means, logger=False if trainer.state.fn == "fit" else None)
+
+    on_validation_epoch_end = on_test_epoch_end = _finish
 
 
 class Scoring:
     """One pass over a split. Batches come task after task, and one task's network is held at a time."""
 
     def __init__(self, tasks: dict[str, Task], split: str, network_of: Callable[[str], Network]) -> None:
-        self._tasks, self._split, self._network_of = tasks, split, network_of
+        self._tasks, self.split, self._network_of = tasks, split, network_of
         self._scores: dict[str, _TaskScore] = {}
 
     def update(self, batch: Batch) -> None:
@@ -33,7 +84,7 @@ class Scoring:
 
     def compute(self) -> dict[str, dict[str, Any]]:
         return {
-            name: {**score.compute(name), "evaluated_on": self._tasks[name].images.origins[self._split]}
+            name: {**score.compute(name), "evaluated_on": self._tasks[name].images.origins[self.split]}
             for name, score in self._scores.items()
         }
 

@@ -1,1 +1,1 @@
-"""Callbacks: the task sequence, what PackNet does at its boundaries and steps, and a run's files."""
+"""Callbacks that prune, mask, freeze, save and score. Each is given what it works on."""

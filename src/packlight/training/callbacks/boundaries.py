@@ -1,94 +1,81 @@
 """Walks one `Trainer.fit` through the schedule, and tells the other callbacks about its boundaries."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
+from packlight.errors import require
 from packlight.seeds import derive_seed
-from packlight.training.schedule import Phase
-
-if TYPE_CHECKING:
-    from packlight.training.module import TaskModule
-
-
-class BoundaryCallback(Callback):
-    """A callback with four more hooks. Each runs once for its boundary, however often a run is resumed."""
-
-    def on_task_start(self, module: Any, task: str) -> None:
-        """Before the task's first phase."""
-
-    def on_phase_start(self, module: Any, phase: Phase) -> None:
-        """Before the phase's first epoch."""
-
-    def on_phase_end(self, module: Any, phase: Phase) -> None:
-        """After the phase's last epoch."""
-
-    def on_task_end(self, module: Any, task: str) -> None:
-        """After the task's last phase, and before the checkpoint of that epoch."""
+from packlight.training.part import BoundaryCallback
+from packlight.training.schedule import Phase, Progress
 
 
 class TaskSequence(Callback):
     """Crosses boundaries, and gives each epoch its seed, each phase its optimiser, each step its rate."""
 
-    def on_train_epoch_start(self, trainer: Trainer, module: TaskModule) -> None:  # type: ignore[override]
-        module.position.mid_epoch = True
-        entered = module.position.phases_entered
-        _cross_boundaries(module, enter_next=True)
-        if module.position.phases_entered != entered:
-            # Momentum left over from another phase would move weights that this one must hold.
-            module.zero_grad()
-            trainer.strategy.setup_optimizers(trainer)
-        module.select_trainable()
-        torch.manual_seed(derive_seed(*module.next_epoch(), trainer.global_rank))
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
 
-    def on_train_batch_start(self, trainer: Trainer, module: TaskModule, batch: Any, index: int) -> None:  # type: ignore[override]
-        phase, epoch = module.schedule.locate(module.position.epochs)
+    def on_train_start(self, trainer: Trainer, _: LightningModule) -> None:
+        require(
+            trainer.global_step or not self._progress.position.epochs,
+            "this module has been trained already. Give fit the run's last.ckpt as ckpt_path to continue it, "
+            "or make a new module with pack=... to add tasks.",
+        )
+
+    def on_train_epoch_start(self, trainer: Trainer, _: LightningModule) -> None:
+        position = self._progress.position
+        position.mid_epoch, entered = True, position.phases_entered
+        self._cross_boundaries(trainer, enter_next=True)
+        if position.phases_entered != entered:
+            # Momentum left over from another phase would move weights that this one must hold.
+            trainer.strategy.setup_optimizers(trainer)
+        torch.manual_seed(derive_seed(*self._progress.next_epoch(), trainer.global_rank))
+
+    def on_train_batch_start(self, trainer: Trainer, _: LightningModule, batch: Any, index: int) -> None:
+        phase, epoch = self._progress.locate()
         done = epoch + index / trainer.num_training_batches
         for group in trainer.optimizers[0].param_groups:
-            lr = group["own_lr"] * phase.decay_at(done) if "own_lr" in group else phase.lr_at(done)
-            group["lr"] = lr * group.get("lr_factor", 1)
+            group["lr"] = group.get("own_lr", phase.lr) * phase.decay_at(done) * group.get("lr_factor", 1)
 
-    def on_validation_start(self, trainer: Trainer, module: TaskModule) -> None:  # type: ignore[override]
-        share_statistics(module)
+    def on_validation_start(self, trainer: Trainer, _: LightningModule) -> None:
+        share_buffers(trainer)
 
-    def on_train_epoch_end(self, trainer: Trainer, module: TaskModule) -> None:  # type: ignore[override]
+    def on_train_epoch_end(self, trainer: Trainer, _: LightningModule) -> None:
         if not trainer.is_last_batch:  # Something stopped the epoch early: it must be run again.
             return
-        share_statistics(module)
-        module.position.epochs += 1
-        _cross_boundaries(module, enter_next=False)
-        module.position.mid_epoch = False
+        share_buffers(trainer)
+        self._progress.position.epochs += 1
+        self._cross_boundaries(trainer, enter_next=False)
+        self._progress.position.mid_epoch = False
+
+    def _cross_boundaries(self, trainer: Trainer, enter_next: bool) -> None:
+        """Leave every phase whose epochs are over. With `enter_next`, also enter the one that trains next."""
+        schedule, position = self._progress.schedule, self._progress.position
+        for index in range(position.phases_left, len(schedule.phases)):
+            phase, over = schedule.phases[index], schedule.ends[index] <= position.epochs
+            if position.phases_entered == index and (over or enter_next):
+                position.phases_entered += 1
+                if schedule.opens_task(index):
+                    _announce(trainer, "on_task_start", phase.task)
+                _announce(trainer, "on_phase_start", phase)
+            if not over:
+                return
+            position.phases_left += 1
+            _announce(trainer, "on_phase_end", phase)
+            if schedule.closes_task(index):
+                _announce(trainer, "on_task_end", phase.task)
 
 
-def _cross_boundaries(module: TaskModule, enter_next: bool) -> None:
-    """Leave every phase whose epochs are over. With `enter_next`, also enter the one that trains next."""
-    schedule, position = module.schedule, module.position
-    for index in range(position.phases_left, len(schedule.phases)):
-        phase, over = schedule.phases[index], schedule.ends[index] <= position.epochs
-        if position.phases_entered == index and (over or enter_next):
-            position.phases_entered += 1
-            if schedule.opens_task(index):
-                _announce(module, "on_task_start", phase.task)
-            _announce(module, "on_phase_start", phase)
-        if not over:
-            return
-        position.phases_left += 1
-        _announce(module, "on_phase_end", phase)
-        if schedule.closes_task(index):
-            _announce(module, "on_task_end", phase.task)
-
-
-def _announce(module: TaskModule, hook: str, subject: Phase | str) -> None:
-    for callback in module.trainer.callbacks:  # type: ignore[attr-defined]
+def _announce(trainer: Trainer, hook: str, subject: Phase | str) -> None:
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, BoundaryCallback):
-            getattr(callback, hook)(module, subject)
+            getattr(callback, hook)(trainer.lightning_module, subject)
 
 
-def share_statistics(module: TaskModule) -> None:
+def share_buffers(trainer: Trainer) -> None:
     """DDP sends rank 0's buffers before each step, so after the last step the ranks differ."""
-    if module.trainer.world_size > 1:
-        for buffer in module.buffers():
+    if trainer.world_size > 1 and trainer.model is not None:
+        for buffer in trainer.model.buffers():
             torch.distributed.broadcast(buffer, src=0)

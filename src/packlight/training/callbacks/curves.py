@@ -1,18 +1,16 @@
 """Training curves: a row for each epoch in the record, and the same by task for the loggers."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from packlight.errors import DivergedError
-
-if TYPE_CHECKING:
-    from packlight.training.module import TaskModule
+from packlight.report.record import Record
+from packlight.training.schedule import Progress
 
 
 class Curves(Callback):
@@ -21,42 +19,51 @@ class Curves(Callback):
     Sums stay on the device, and are read only every `log_every_n_steps` and at an epoch's end.
     """
 
+    def __init__(
+        self,
+        progress: Progress,
+        record: Record,
+        parameters: Callable[[], Iterable[Tensor]],
+        more_columns: Callable[[], dict[str, float]],
+    ) -> None:
+        self._progress, self._record = progress, record
+        self._parameters, self._more_columns = parameters, more_columns
+
     def on_train_epoch_start(self, *_: Any) -> None:
         self._sums: dict[str, Tensor] = {}
         self._steps = 0
 
-    def on_train_batch_end(self, trainer: Trainer, module: TaskModule, outputs: Any, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, outputs: Any, *_: Any) -> None:
         for name, value in outputs["terms"].items():
             self._sums[name] = self._sums.get(name, 0) + value.float()
         self._steps += 1
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
         if every and self._steps % every == 0:
-            self._means(module)
-            log_by_task(module, {"step_loss": float(outputs["terms"]["loss"])})
+            self._means(trainer)
+            log_by_task(trainer, self._progress.phase.task, {"step_loss": float(outputs["terms"]["loss"])})
 
-    def on_train_epoch_end(self, trainer: Trainer, module: TaskModule) -> None:  # type: ignore[override]
-        values = {f"train_{name}": mean for name, mean in self._means(module).items()}
+    def on_train_epoch_end(self, trainer: Trainer, _: LightningModule) -> None:
+        phase = self._progress.phase
+        values = {f"train_{name}": mean for name, mean in self._means(trainer).items()}
         values["lr"] = trainer.optimizers[0].param_groups[0]["lr"]
         # The last step of an epoch can overflow the weights without any loss having shown it.
-        if not torch.stack([parameter.isfinite().all() for parameter in module.parameters()]).all():
-            raise DivergedError(module.phase.task)
-        values |= module.epoch_metrics()
-        where = {"epoch": module.position.epochs, "step": trainer.global_step}
-        module.record.epochs.append(
-            {**where, "task": module.phase.task, "phase": module.phase.name, **values}
-        )
-        log_by_task(module, values)
+        if not torch.stack([parameter.isfinite().all() for parameter in self._parameters()]).all():
+            raise DivergedError(phase.task)
+        values |= self._more_columns()
+        where = {"epoch": self._progress.position.epochs, "step": trainer.global_step}
+        self._record.epochs.append({**where, "task": phase.task, "phase": phase.name, **values})
+        log_by_task(trainer, phase.task, values)
 
-    def _means(self, module: TaskModule) -> dict[str, float]:
+    def _means(self, trainer: Trainer) -> dict[str, float]:
         # Reduced across ranks, so that all of them stop together.
-        means = module.trainer.strategy.reduce(torch.stack(list(self._sums.values())) / self._steps).tolist()
+        means = trainer.strategy.reduce(torch.stack(list(self._sums.values())) / self._steps).tolist()
         if not all(map(math.isfinite, means)):
-            raise DivergedError(module.phase.task)
+            raise DivergedError(self._progress.phase.task)
         return dict(zip(self._sums, means, strict=True))
 
 
-def log_by_task(module: TaskModule, values: dict[str, float], task: str | None = None) -> None:
+def log_by_task(trainer: Trainer, task: str, values: dict[str, float]) -> None:
     """Send values to the trainer's loggers as TASK/NAME."""
-    named = {f"{task or module.phase.task}/{name}": value for name, value in values.items()}
-    for logger in module.trainer.loggers:
-        logger.log_metrics({**named, "epoch": module.trainer.current_epoch}, module.trainer.global_step)
+    named = {f"{task}/{name}": value for name, value in values.items()}
+    for logger in trainer.loggers:
+        logger.log_metrics({**named, "epoch": trainer.current_epoch}, trainer.global_step)

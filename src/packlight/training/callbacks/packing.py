@@ -1,70 +1,93 @@
 """What keeps finished tasks as they are: seals at boundaries, masks at every step, frozen normalisation."""
 
-from __future__ import annotations
-
 import logging
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection
+from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import LightningModule, Trainer
+from torch import nn
 
 from packlight.norm import freeze_statistics
+from packlight.pack.ledger import Ledger
+from packlight.pack.records import TaskRecord
 from packlight.packnet.masks import WeightMasks
-from packlight.training.callbacks.boundaries import BoundaryCallback
-from packlight.training.schedule import Phase
-
-if TYPE_CHECKING:
-    from packlight.methods.packnet_task import PackNetTask
+from packlight.training.part import Part
+from packlight.training.schedule import Phase, Progress
 
 log = logging.getLogger(__name__)
 
 
-class Ownership(BoundaryCallback):
-    """Hands a task the free weights, and seals those that it keeps. Seals are checked at each boundary."""
+class Ownership(Part):
+    """Hands a task the free weights, and seals those that it keeps. Seals are checked at each boundary.
 
-    def on_task_start(self, module: PackNetTask, task: str) -> None:
-        ledger = module.ledger
-        ledger.open_task(inherit_state=module.norm == "per_task")
-        if not (module.masks or ledger.base) and len(ledger.closed_layers()) == len(ledger.owners):
-            log.warning("No weight is free for task %r. A larger accuracy_budget would leave some.", task)
+    The `sharing` tasks must leave all that is not a prunable weight as it is.
+    """
 
-    def on_phase_end(self, module: PackNetTask, phase: Phase) -> None:
-        module.ledger.verify(state_is_shared=module.shares_state(phase.task))
+    def __init__(
+        self, ledger: Ledger, record_of: Callable[[str], TaskRecord], sharing: Collection[str]
+    ) -> None:
+        self._ledger, self._record_of, self._sharing = ledger, record_of, sharing
 
-    def on_task_end(self, module: PackNetTask, task: str) -> None:
-        module.ledger.seal_task(module.packed_task(task))
+    def on_task_start(self, _: Any, task: str) -> None:
+        self._ledger.open_task(inherit_state=task not in self._sharing)
+
+    def on_phase_end(self, _: Any, phase: Phase) -> None:
+        self._ledger.verify(state_is_shared=phase.task in self._sharing)
+
+    def on_task_end(self, _: Any, task: str) -> None:
+        self._ledger.seal_task(self._record_of(task))
+
+    def _verify(self, *_: Any) -> None:
+        self._ledger.verify(state_is_shared=False)
+
+    on_fit_start = on_test_start = on_predict_start = _verify
+
+    def on_validation_start(self, trainer: Trainer, _: LightningModule) -> None:
+        if trainer.state.fn != "fit":
+            self._verify()
+
+    def save(self) -> dict[str, Any]:
+        return {"ledger": self._ledger.state_dict()}
+
+    def load(self, saved: dict[str, Any]) -> None:
+        self._ledger.load_state_dict(saved["ledger"])
 
 
-class GradientMasks(BoundaryCallback):
-    """Lets a step change only the current task's weights."""
+class GradientMasks(Part):
+    """Lets a step change only the current task's weights. Only the `owning` tasks train any."""
 
-    def __init__(self) -> None:
+    def __init__(self, ledger: Ledger, progress: Progress, owning: Collection[str]) -> None:
+        self._ledger, self._progress, self._owning = ledger, progress, owning
         self._forget()
 
-    def _forget(self) -> None:
+    def _forget(self, *_: Any) -> None:
         self._masks, self._prunings = WeightMasks(), -1
 
-    def on_after_backward(self, trainer: Trainer, module: PackNetTask) -> None:  # type: ignore[override]
-        if not module.gets_weights(module.phase.task):  # Then the optimiser has none of them.
+    on_train_start = on_phase_end = _forget
+
+    def on_task_start(self, _: Any, task: str) -> None:
+        if task in self._owning and len(self._ledger.closed_layers()) == len(self._ledger.owners):
+            log.warning("No weight is free for task %r. A larger accuracy_budget would leave some.", task)
+
+    def on_after_backward(self, *_: Any) -> None:
+        if self._progress.phase.task not in self._owning:
             return
-        if self._prunings != module.ledger.prunings:  # Before the step, so the held values are still right.
+        if self._prunings != self._ledger.prunings:  # Before the step, so the held values are still right.
             self._forget()
-            self._masks, self._prunings = module.ledger.masks(), module.ledger.prunings
+            self._masks, self._prunings = self._ledger.masks(), self._ledger.prunings
         self._masks.mask_gradients()
 
     def on_train_batch_end(self, *_: Any) -> None:
         self._masks.restore()
 
-    def on_phase_end(self, module: PackNetTask, phase: Phase) -> None:
-        self._forget()
 
-    def on_train_start(self, *_: Any) -> None:
-        self._forget()
-
-
-class NormFreezing(Callback):
+class NormFreezing(Part):
     """Under `norm: frozen`, keeps running statistics as the first task left them."""
 
-    def on_train_epoch_start(self, trainer: Trainer, module: PackNetTask) -> None:  # type: ignore[override]
+    def __init__(self, backbone: nn.Module, progress: Progress, is_frozen: Callable[[str], bool]) -> None:
+        self._backbone, self._progress, self._is_frozen = backbone, progress, is_frozen
+
+    def on_train_epoch_start(self, *_: Any) -> None:
         # At every epoch, because a checkpoint does not hold a layer's mode.
-        if module.norm_is_frozen(module.phase.task):
-            freeze_statistics(module.backbone)
+        if self._is_frozen(self._progress.phase.task):
+            freeze_statistics(self._backbone)

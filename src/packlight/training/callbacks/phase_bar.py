@@ -1,18 +1,16 @@
 """A progress bar for each phase, on standard error."""
 
-from __future__ import annotations
-
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
+from packlight.data.datamodule import data_of
 from packlight.report.text import printable
-
-if TYPE_CHECKING:
-    from packlight.training.module import TaskModule
+from packlight.training.schedule import Progress
+from packlight.training.scoring import Scorer
 
 
 class PhaseBar(ProgressBar):
@@ -23,16 +21,20 @@ class PhaseBar(ProgressBar):
         self._bar: tqdm | None = None
         self._enabled = True
 
+    def follow(self, progress: Progress, scorer: Scorer) -> None:
+        """The module calls this, because the bar is made with the trainer, before there is a schedule."""
+        self._progress, self._scorer = progress, scorer
+
     def disable(self) -> None:
         self._enabled = False
 
     def enable(self) -> None:
         self._enabled = True
 
-    def on_train_batch_end(self, trainer: Trainer, module: TaskModule, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if self._bar is None:
-            phase, epoch = module.schedule.locate(module.position.epochs)
-            names, steps = list(module.data.tasks), int(trainer.num_training_batches)
+            phase, epoch = self._progress.locate()
+            names, steps = list(data_of(trainer).tasks), int(trainer.num_training_batches)
             number = names.index(phase.tasks[-1]) + 1
             self._bar = tqdm(
                 desc=f"[{number}/{len(names)}] {printable(phase.task)} {phase.name}",
@@ -45,9 +47,9 @@ class PhaseBar(ProgressBar):
             )
         self._bar.update()
 
-    def on_train_epoch_end(self, trainer: Trainer, module: TaskModule) -> None:  # type: ignore[override]
-        phase, epoch = module.schedule.locate(module.position.epochs)
-        if self._bar is not None and (top1 := module.validation.get("val_top1")) is not None:
+    def on_train_epoch_end(self, *_: Any) -> None:
+        phase, epoch = self._progress.locate()
+        if self._bar is not None and (top1 := self._scorer.means.get("val_top1")) is not None:
             self._bar.set_postfix_str(f"epoch {epoch + 1}/{phase.epochs}, top-1 {top1:.1%}", refresh=False)
         if epoch + 1 == phase.epochs:
             self._close()

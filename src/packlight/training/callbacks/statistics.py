@@ -1,32 +1,39 @@
 """Recomputes BatchNorm's running statistics where training has not had the steps to."""
 
-from __future__ import annotations
+from collections.abc import Callable
+from typing import Any
 
-from typing import TYPE_CHECKING
+from torch import nn
 
+from packlight.data.datamodule import data_of
 from packlight.norm import recalibrate
-from packlight.training.callbacks.boundaries import BoundaryCallback, share_statistics
+from packlight.training.callbacks.boundaries import share_buffers
+from packlight.training.multihead import Multihead
+from packlight.training.part import Part
 from packlight.training.schedule import Phase
-
-if TYPE_CHECKING:
-    from packlight.training.module import TaskModule
 
 # At the usual momentum of 0.1, fewer steps leave more than 1.5% of the statistics from before the phase.
 SETTLING_STEPS = 40
 
 
-class Recalibration(BoundaryCallback):
+class Recalibration(Part):
     """Without it, a task with few images, or one pruned and not retrained, gets stale statistics."""
 
-    def on_phase_end(self, module: TaskModule, phase: Phase) -> None:
-        too_short = phase.epochs * module.trainer.num_training_batches < SETTLING_STEPS
-        wanted = too_short if module.recalibrate is None else module.recalibrate
-        if wanted and (phase.epochs or phase.prune) and not module.norm_is_frozen(phase.task):
-            recalibrate_on(module, phase)
+    def __init__(
+        self, multihead: Multihead, running: nn.Module, wanted: bool | None, is_frozen: Callable[[str], bool]
+    ) -> None:
+        self._multihead, self._running, self._wanted, self._is_frozen = multihead, running, wanted, is_frozen
 
+    def on_phase_end(self, _: Any, phase: Phase) -> None:
+        too_short = phase.epochs * self.trainer.num_training_batches < SETTLING_STEPS
+        if (too_short if self._wanted is None else self._wanted) and (phase.epochs or phase.prune):
+            self.recalibrate(phase)
 
-def recalibrate_on(module: TaskModule, phase: Phase) -> None:
-    """Recompute the backbone's statistics from a sample of the phase's training images."""
-    images = module.sample_images(phase.tasks, "train")
-    recalibrate(module.running_backbone(), [module.standardise(batch) for batch in images])
-    share_statistics(module)
+    def recalibrate(self, phase: Phase) -> None:
+        """Recompute the statistics that are not frozen, from a sample of the phase's training images."""
+        if self._is_frozen(phase.task):
+            return
+        images = data_of(self.trainer).sample_images(phase.tasks, "train", self._multihead.device)
+        batches = [self._multihead.standardise(batch) for batch in images]
+        recalibrate(self._running, batches, spare=self._multihead.frozen_norms())
+        share_buffers(self.trainer)

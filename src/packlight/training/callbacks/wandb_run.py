@@ -1,31 +1,30 @@
 """What Weights & Biases gets beside the curves: the config, the accuracy table and the pack."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING
-
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
-from packlight.training.callbacks.results import fit_results, pack_paths
-
-if TYPE_CHECKING:
-    from packlight.training.module import TaskModule
+from packlight.training.callbacks.results import ResultFiles
 
 
 class WandbRun(Callback):
     """Does nothing unless the trainer has a `WandbLogger`."""
 
-    def on_fit_start(self, trainer: Trainer, module: TaskModule) -> None:  # type: ignore[override]
-        for logger in _loggers(trainer):
-            logger.log_hyperparams(module.config or {})
+    def __init__(self, files: ResultFiles, config: dict[str, Any] | None) -> None:
+        self._files, self._config = files, config
 
-    def on_train_end(self, trainer: Trainer, module: TaskModule) -> None:  # type: ignore[override]
-        packs = [path for path in pack_paths(module) if path.exists()]
+    def on_fit_start(self, trainer: Trainer, _: LightningModule) -> None:
+        for logger in _loggers(trainer):
+            logger.log_hyperparams(self._config or {})
+
+    def on_train_end(self, trainer: Trainer, _: LightningModule) -> None:
+        packs = self._files.packs()
         for logger in _loggers(trainer) if packs else ():
-            results = fit_results(module)
-            names = module.finished_tasks()
-            rows = [[after, *map(row.get, names)] for after, row in results["accuracy_matrix"].items()]
+            results = self._files.results()
+            matrix = results["accuracy_matrix"]
+            names = list(dict.fromkeys(name for row in matrix.values() for name in row))
+            rows = [[after, *map(row.get, names)] for after, row in matrix.items()]
             logger.log_table("accuracy", ["after", *names], rows, step=trainer.global_step)
             logger.experiment.summary.update(
                 {key: results[key] for key in ("mean_top1", "backward_transfer")}

@@ -65,8 +65,8 @@ def test_self_is_the_network_before_pruning_and_teaches_only_in_retraining(monke
     seen = []
 
     def listen(module, *_):
-        lesson = module.lesson_of(module.phase)
-        seen.append(lesson and lesson.teacher(probe()).class_logits)
+        current = module.distillations.of(module.phase)
+        seen.append(current and current.teacher(probe()).class_logits)
 
     monkeypatch.setattr(PackNetTask, "on_train_batch_start", listen)
     fit("run", {**settings, "model.teachers": [{"teacher": "self"}]})

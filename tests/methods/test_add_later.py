@@ -103,7 +103,7 @@ def test_a_full_pack_takes_new_tasks_with_masks(start):
     assert results(new)["tasks"]["new"]["top1"] > 0.6
 
 
-def test_a_factory_is_imported_only_with_leave(capsys):
+def test_a_factory_is_imported_only_with_permission(capsys):
     fit("old", {**DROPOUT_NET, "data.tasks": TASKS[:1]})
     assert "allow_import" in refusal(capsys, *fit_args("new", {**LATER, "data.tasks": NEW}))
     assert pack_of(fit("named", {**LATER, **DROPOUT_NET, "data.tasks": NEW})).tasks == ["a", "new"]

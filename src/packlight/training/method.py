@@ -1,0 +1,197 @@
+"""What a method may replace, and what it has to work with."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import torch.nn.functional as F
+from lightning.pytorch import Callback, LightningModule
+from torch import Tensor, nn
+
+from packlight.data.batches import Batch
+from packlight.data.datamodule import TaskData, TaskInfo
+from packlight.networks.backbones import Backbone, BackboneSpec, build_backbone
+from packlight.networks.classifier import Pool, Preprocess, Standardise, as_floats, classifier
+from packlight.networks.state import snapshot, state_of
+from packlight.pack.ledger import whole_pack
+from packlight.pack.records import Contents, TaskRecord
+from packlight.report import run_files
+from packlight.report.record import Record
+from packlight.training.arguments import Arguments
+from packlight.training.callbacks.statistics import Recalibration
+from packlight.training.multihead import Multihead
+from packlight.training.part import Part, Step
+from packlight.training.schedule import Phase, Progress
+from packlight.training.scoring import Network, Scorer
+from packlight.training.settings import Context, Settings, resolve_settings
+
+
+class Method(LightningModule):
+    """The defaults are plain training, task after task. `TaskModule` calls these, in this order at first."""
+
+    seals_tasks = False  # Whether a finished task can never change.
+    keeps_best = False  # Whether to write best.ckpt.
+    suits_mixed_precision = True  # Whether the command line may choose it unasked.
+
+    arguments: Arguments
+    # There from `build` on:
+    settings: Settings
+    data: TaskData
+    # From `plan` on:
+    tasks: dict[str, TaskInfo]
+    spec: BackboneSpec
+    preprocess: Preprocess
+    features: int
+    standardise: Standardise
+    backbone: nn.Module
+    pool: Pool
+    heads: nn.ModuleList
+    multihead: Multihead
+    record: Record
+    # From `prepare_method` on:
+    progress: Progress
+    scorer: Scorer
+    # From `method_callbacks` on:
+    recalibration: Recalibration
+    _pass: Callable[[Tensor], Any]
+    # After it:
+    parts: list[Part]
+
+    # Getting ready.
+
+    def resolve(self, context: Context) -> Settings:
+        """The settings of the run. This is the only place that reads `arguments`."""
+        return resolve_settings(self.arguments, context)
+
+    def build(self, training: bool) -> tuple[Backbone, Preprocess]:
+        """The backbone as the run starts from it, and the input that it takes."""
+        spec, preprocess = self.settings.backbone, self.settings.preprocess
+        return build_backbone(spec, preprocess.size, self.settings.pretrained and training), preprocess
+
+    def plan(self) -> list[Phase]:
+        """The phases of the run, in order."""
+        tasks, lr_scale = self.settings.tasks, 0.1 if self.settings.pretrained else 1.0
+        return [self.settings.recipe.phase(tasks, task, "train", lr_scale) for task in tasks]
+
+    def prepare_method(self, training: bool) -> None:
+        """Build and check whatever else the method needs."""
+
+    def running_backbone(self) -> nn.Module:
+        """The backbone as the task in training runs it."""
+        return self.backbone
+
+    def method_callbacks(self) -> list[Callback]:
+        """The method's own callbacks. Those that are a `Part` also feed the defaults below."""
+        return []
+
+    def unused_settings(self) -> dict[str, str]:
+        """The settings that can have no effect on this run, each with the reason."""
+        unused, phases = {}, self.progress.schedule.phases
+        if all(phase.schedule != "step" for phase in phases):
+            unused["step_epochs"] = "no phase has the step schedule"
+        retrained = {task for phase in phases if phase.name == "retrain" for task in (None, phase.task)}
+        if any(o.phase == "retrain" and o.task not in retrained for o in self.settings.recipe.overrides):
+            unused["overrides of the retrain phase"] = "there is no such phase"
+        return unused
+
+    # Training.
+
+    def trainable(self, phase: Phase) -> list[nn.Parameter]:
+        """The parameters that this phase's optimiser gets. Frozen ones among them get no gradient."""
+        added = (parameter for part in self.parts for parameter in part.trainable(phase))
+        return [*self.backbone.parameters(), *self.head(phase.task).parameters(), *added]
+
+    def held_whole(self) -> list[Tensor]:
+        """Those of them that the task in training cannot change, and so need no gradient."""
+        return []
+
+    def special_groups(self) -> list[dict[str, Any]]:
+        """Optimiser groups for some of those parameters. A group's `lr_factor` scales its learning rate."""
+        return [group for part in self.parts for group in part.special_groups()]
+
+    def adam_groups(self) -> list[dict[str, Any]]:
+        """Groups that Adam trains at their `own_lr`, whatever the phase's optimiser and rate."""
+        return []
+
+    def norm_is_frozen(self, task: str) -> bool:
+        """Whether this task must leave the running statistics as they are."""
+        return False
+
+    def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
+        """The loss under "loss", and anything else to log."""
+        images, adding = as_floats(batch.pixels), [part for part in self.parts if part.adds_loss()]
+        if not adding:
+            return {"loss": self.task_loss(self(images, batch.task), batch)}
+        features = self.embed(images)
+        step = Step(images, batch.labels, features, self.head(batch.task)(features))
+        added = [part.added_loss(step) for part in adding]
+        loss = task = self.task_loss(step.logits, batch)
+        for one in added:
+            loss = one.task_weight * loss
+        logged = {name: value for one in added for name, value in one.logged.items()}
+        return {"loss": sum((one.value for one in added), loss), "task": task, **logged}
+
+    # What the run leaves.
+
+    def network(self, task: str) -> Network:
+        """What evaluates a task: images to logits."""
+        return classifier(self.standardise, self.running_backbone(), self.head(task))
+
+    def contents(self, task: str) -> Contents:
+        """The pack that holds a finished task. Here that is all of them, on the backbone as it is now."""
+        records = [self.packed_task(name) for name in self.progress.finished_tasks()]
+        return whole_pack(self.spec, self.backbone, records, self.multihead.frozen)
+
+    def pack_file(self, task: str) -> str:
+        """Where that pack goes, within the run's folder."""
+        return run_files.PACK
+
+    def epoch_metrics(self) -> dict[str, float]:
+        """Columns of metrics.csv beside the terms of the loss."""
+        return dict(self.scorer.means)
+
+    def findings(self) -> dict[str, Any]:
+        """Entries of results.json that are the method's own."""
+        return {}
+
+    def inherited_settings(self) -> dict[str, Any]:
+        """Settings that are recorded with each task, and that tasks added to its pack follow by default."""
+        return {"pretrained": self.settings.pretrained}
+
+    def identity(self) -> dict[str, Any]:
+        """What a checkpoint and a config must agree on. Learning rates may differ, to mend a divergence."""
+        phases = self.progress.schedule.phases
+        return {
+            "class_path": type(self).__name__,
+            "backbone": asdict(self.spec),
+            "precision": str(self.dtype),
+            "tasks": list(self.tasks),
+            "classes": [task.classes for task in self.tasks.values()],
+            "image size and preprocessing": [asdict(task.preprocess) for task in self.tasks.values()],
+            "epochs": [phase.epochs for phase in phases],
+            "prune_ratio": [phase.prune for phase in phases],
+            "optimizer": [[phase.optimizer.rpartition(".")[2], phase.optimizer_args] for phase in phases],
+            "frozen": sorted(self.multihead.frozen) or None,
+        }
+
+    # To work with.
+
+    @property
+    def phase(self) -> Phase:
+        """The phase that was entered last."""
+        return self.progress.phase
+
+    def head(self, task: str) -> nn.Module:
+        return self.multihead.heads[task]
+
+    def embed(self, images: Tensor) -> Tensor:
+        """The features of float RGB images in [0, 1], as the task in training sees them."""
+        return self.pool(self._pass(images))
+
+    def task_loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        return F.cross_entropy(logits.float(), batch.labels, label_smoothing=self.settings.label_smoothing)
+
+    def packed_task(self, name: str) -> TaskRecord:
+        """A task's record with its head as it is now, and no adapter or seal."""
+        task = self.tasks[name]
+        return TaskRecord(name, task.classes, task.preprocess, snapshot(state_of(self.head(name))))
