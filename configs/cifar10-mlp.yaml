@@ -1,4 +1,4 @@
-# CNN to MLP: CIFAR-10 from 100 images a class, taught by the run of cifar10-teacher.yaml.
+# CNN to MLP: CIFAR-10 from 100 images per class, taught by the run of cifar10-teacher.yaml.
 # With --model packlight.Classifier it is the student alone.
 seed_everything: 0
 model:

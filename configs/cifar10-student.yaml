@@ -1,4 +1,4 @@
-# CIFAR-10 from 100 images a class, in a convnet of half the width, taught by the run of cifar10-teacher.yaml.
+# CIFAR-10 from 100 images per class, in a convnet of half the width, taught by the run of cifar10-teacher.yaml.
 # With --model packlight.Classifier it is the student alone.
 seed_everything: 0
 model:

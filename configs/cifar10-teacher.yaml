@@ -1,5 +1,5 @@
-# The teacher of the CIFAR-10 study in docs/distillation.md. A tenth of the training images is held out, so
-# that students can be tuned on images that their teacher has not seen.
+# The teacher of the CIFAR-10 study in docs/measurements.md.
+# A tenth of the training images is held out, so that students can be tuned on images that it has not seen.
 seed_everything: 0
 model:
   class_path: packlight.Classifier

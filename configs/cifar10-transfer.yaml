@@ -1,4 +1,4 @@
-# Transfer: CIFAR-10 from 100 images a class, taught by an ImageNet ResNet-18 that runs at twice the size.
+# Transfer: CIFAR-10 from 100 images per class, taught by an ImageNet ResNet-18 that runs at twice the size.
 # With --model packlight.Classifier it is the student alone.
 seed_everything: 0
 model:

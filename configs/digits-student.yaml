@@ -1,4 +1,4 @@
-# A sixteenth of the teacher's weights, from five images a class. Run digits-teacher.yaml first.
+# A student with a sixteenth of the teacher's weights, trained on five images per class. Run digits-teacher.yaml first.
 # With --model packlight.Classifier it is the student alone.
 seed_everything: 0
 model:

@@ -1,4 +1,4 @@
-# Fashion-MNIST from 20 images a class, taught by the run of fashion-teacher.yaml.
+# Fashion-MNIST from 20 images per class, taught by the run of fashion-teacher.yaml.
 # With --model packlight.Classifier it is the student alone.
 seed_everything: 0
 model:

@@ -1,4 +1,4 @@
-# The teacher of the Fashion-MNIST study in docs/distillation.md.
+# The teacher of the Fashion-MNIST study in docs/measurements.md.
 seed_everything: 0
 model:
   class_path: packlight.Classifier

@@ -1,4 +1,4 @@
-# A start for your own images: one entry a task, each ROOT/CLASS/* or ROOT/train/CLASS/*.
+# A starting point for your own images. Each task's root holds CLASS/* or train/CLASS/*.
 # It trains from scratch. With `backbone: resnet18.a1_in1k`, `pretrained: true` and an image_size of 64 or
 # more, the tasks share that network: see docs/pretrained.md.
 seed_everything: 0

@@ -1,5 +1,5 @@
-# The first four tasks of Split CIFAR-100, at 50 images a class, on a shared ImageNet base.
-# docs/pretrained.md has the results.
+# The first four tasks of Split CIFAR-100, at 50 images per class, on a shared ImageNet base.
+# docs/measurements.md has the results.
 seed_everything: 0
 model:
   class_path: packlight.PackNetTask

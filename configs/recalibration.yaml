@@ -1,4 +1,4 @@
-# A small sequence for measuring what recalibration does: see docs/batchnorm.md.
+# A small sequence for measuring what recalibration does: see docs/measurements.md.
 seed_everything: 0
 model:
   class_path: packlight.PackNetTask
