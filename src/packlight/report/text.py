@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tabulate import tabulate
+
 _COLUMNS = {
     "top1": "top-1",
     "top5": "top-5",
@@ -17,16 +19,11 @@ _COLUMNS = {
 
 def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
     """Aligned columns. Floats show as percentages, and None as a dash."""
-    cells = [list(header), *([_cell(value) for value in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    # The header goes in as a row, because tabulate would widen each column by two around a header.
+    cells = [[_cell(value) for value in row] for row in (header, *rows)]
     textual = [any(isinstance(row[column], str) for row in rows) for column in range(len(header))]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if left else cell.rjust(width)
-            for cell, width, left in zip(row, widths, textual, strict=True)
-        ).rstrip()
-        for row in cells
-    )
+    alignments = ["left" if is_text else "right" for is_text in textual]
+    return tabulate(cells, tablefmt="plain", colalign=alignments, disable_numparse=True)
 
 
 def printable(text: str) -> str:
