@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +48,14 @@ def test_the_cache_keeps_to_its_limit(samples):
     assert store.open_store(samples, EIGHT, False, 3000)[0].cached
     assert not store.open_store(samples, Preprocess(7, 7), False, 3000)[0].cached
     assert sum(file.stat().st_size for file in Path(".cache/packlight").iterdir()) <= 3000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have their own cache folders")
+@pytest.mark.parametrize("variable, folder", [("XDG_CACHE_HOME", "packlight"), ("HOME", ".cache/packlight")])
+def test_the_cache_is_in_the_users_cache_folder(variable, folder, samples, tmp_path, monkeypatch):
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.setenv(variable, str(tmp_path / "chosen"))
+    assert store.open_store(samples, EIGHT, False, 1e6)[0].cached.parent == tmp_path / "chosen" / folder
 
 
 @pytest.mark.parametrize("box", [None, (700, 100, 1900, 1300)])

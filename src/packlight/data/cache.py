@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from platformdirs import user_cache_path
+
 from packlight.data.samples import Samples
 from packlight.errors import PacklightError
 from packlight.files import write_atomically
@@ -27,7 +29,7 @@ class CacheEntry:
             with suppress(OSError):
                 status = Path(item).stat()
                 digest.update(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode())
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "packlight")
+        folder = user_cache_path("packlight", appauthor=False)
         self.pixels, self._faults = (folder / f"{digest.hexdigest()}.{end}" for end in ("pixels", "json"))
 
     def faults(self) -> dict[int, str] | None:
