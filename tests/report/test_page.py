@@ -91,7 +91,7 @@ def test_students_and_batchnorm_runs_have_their_own_figures(digits_run):
 
 
 def test_results_of_every_format_are_reported():
-    assert "Ownership by layer" in Page(ROOT / "tests/fixtures").figures
+    assert "Ownership by layer" in Page(*(ROOT / "tests/fixtures").glob("format-*")).figures
 
 
 def test_wrong_input_is_named(digits_run, capsys):
