@@ -7,12 +7,13 @@ demo: .venv/installed
 	$(BIN)/packlight fit
 
 test: .venv/installed
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 notebook: .venv/installed
 	$(BIN)/pip install -q -e ".[notebooks]"

@@ -1,4 +1,4 @@
-"""Draw the two figures of docs/batchnorm.md from two runs of configs/batchnorm-mnist.yaml."""
+"""Draw the two figures of docs/measurements.md from two runs of configs/batchnorm-mnist.yaml."""
 
 import argparse
 from dataclasses import replace

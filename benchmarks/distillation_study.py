@@ -1,4 +1,4 @@
-"""The distillation figures of docs/distillation.md. Run it again to continue where it stopped.
+"""The distillation figures of docs/measurements.md. Run it again to continue where it stopped.
 
 A method's candidate settings are compared on held-out training images with seed 0, and only the winner
 is run with the other seeds and scored on the test set.

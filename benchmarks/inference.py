@@ -1,4 +1,4 @@
-"""The inference figures of docs/speed.md: with and without folding, and after a switch of task."""
+"""The inference figures of docs/measurements.md: with and without folding, and after a switch of task."""
 
 import tempfile
 from functools import partial

@@ -1,4 +1,4 @@
-"""The memory figures of docs/speed.md: peaks of fresh processes, above their imports. Needs a Unix."""
+"""The memory figures of docs/measurements.md: peaks of fresh processes, above their imports. Needs a Unix."""
 
 import multiprocessing
 import resource

@@ -1,4 +1,4 @@
-"""The figures for masks and teachers in docs/packnet.md. Run it again to continue where it stopped.
+"""The figures for masks and teachers in docs/measurements.md. Run it again to continue where it stopped.
 
 Both studies start from one network that has learnt the first task of `study-cifar100` from all its
 training images. Top-1 is on held-out training images, which it has not seen.

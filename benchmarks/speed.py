@@ -1,4 +1,4 @@
-"""The training figures of docs/speed.md. Each is a ratio of runs that take turns. Run nothing beside it."""
+"""The training speed figures of docs/measurements.md, each a ratio within one process."""
 
 import argparse
 import json

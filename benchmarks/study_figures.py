@@ -1,4 +1,4 @@
-"""Draw the figures of docs/studies.md from the studies' folders."""
+"""Draw the figures of docs/measurements.md from the studies' folders."""
 
 import argparse
 from pathlib import Path

@@ -11,6 +11,8 @@ answer_released_paths()
 _HOMES = {
     "TaskModule": "packlight.training.module",
     "Part": "packlight.training.part",
+    "Step": "packlight.training.part",
+    "Multihead": "packlight.training.multihead",
     "AddedLoss": "packlight.training.part",
     "PackNetTask": "packlight.methods.packnet_task",
     "Classifier": "packlight.methods.classifier",

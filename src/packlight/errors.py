@@ -1,7 +1,9 @@
 """Errors that the user can act on. The command line prints them without a traceback."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
+from typing import Any, get_args
 
 
 class PacklightError(Exception):
@@ -31,6 +33,17 @@ def require(condition: object, message: str) -> None:
     """Raise `PacklightError` unless `condition` is true."""
     if not condition:
         raise PacklightError(message)
+
+
+def refuse_empty(section: str, constructor: Callable[..., Any], values: Mapping[str, Any]) -> None:
+    """Refuse None where the annotation does not allow it, as after `key:` in YAML. A switch is then off."""
+    for name, parameter in inspect.signature(constructor).parameters.items():
+        takes_none = parameter.annotation is bool or type(None) in get_args(parameter.annotation)
+        if name in values and values[name] is None and not takes_none:
+            other = (
+                "" if parameter.default is parameter.empty else f", or leave it out for {parameter.default}"
+            )
+            raise PacklightError(f"{section}.{name} is empty. Give it a value{other}.")
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

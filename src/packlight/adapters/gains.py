@@ -24,7 +24,7 @@ class Gains(Adapter):
         return {key: tensor for key, tensor in now.items() if not torch.equal(tensor, shared[key])}
 
     @staticmethod
-    def apply(state: State, stored: State) -> State:
+    def adapted(state: State, stored: State) -> State:
         return {key: stored.get(key, tensor) for key, tensor in state.items()}
 
     @staticmethod

@@ -79,7 +79,7 @@ class Mask(Adapter):
         return {key: to_bits(hidden) for key, hidden in self.hidden().items()}
 
     @staticmethod
-    def apply(state: State, stored: State) -> State:
+    def adapted(state: State, stored: State) -> State:
         return {
             key: tensor.masked_fill(from_bits(stored[key], tensor.shape), 0) if key in stored else tensor
             for key, tensor in state.items()

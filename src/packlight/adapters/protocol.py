@@ -45,7 +45,7 @@ class Adapter(NeverHalf, ABC):
 
     @staticmethod
     @abstractmethod
-    def apply(state: State, stored: State) -> State:
+    def adapted(state: State, stored: State) -> State:
         """Some or all of a backbone's tensors as a task with `stored` sees them. Neither input changes."""
 
     @staticmethod

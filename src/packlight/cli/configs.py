@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -84,6 +85,19 @@ def flag_value(args: list[str], *flags: str) -> str | None:
     """The last value that any of these flags is given."""
     values = [value for flag, value in pairwise(args) if flag in flags]
     return values[-1] if values else None
+
+
+def model_settings(inlined: list[str]) -> set[str]:
+    """The names of the model's settings that these arguments set. Changing the class may drop some."""
+    names = set()
+    for flag, value in pairwise(inlined):
+        if named := re.fullmatch(r"--model\.(?:init_args\.)?(\w+).*", flag):
+            names.add(named[1])
+        elif flag in ("--config", "-c", "--model"):
+            with suppress(ValueError, AttributeError):  # The parser has the message for it.
+                model = json.loads(value) if flag == "--model" else json.loads(value).get("model")
+                names |= {key for key, given in model.get("init_args", model).items() if given is not None}
+    return names - {"class_path", "init_args", "dict_kwargs"}
 
 
 def inline_configs(args: list[str]) -> list[str]:

@@ -1,23 +1,43 @@
-"""Which folder a run writes into. A new run never takes an old one's."""
+"""Which folder a run writes into, and what it holds in the end. A new run never takes an old one's."""
 
+import json
+import os
 import secrets
+import shlex
 import time
 from pathlib import Path
 from typing import Any
 
 import yaml
+from lightning.pytorch.utilities.rank_zero import rank_zero_only
 
 from packlight.errors import require
-from packlight.files import write_atomically
+from packlight.files import user_path, write_atomically
 from packlight.report import run_files
+from packlight.report.text import summary
 from packlight.training.checkpoint import read_checkpoint
 
 _HEADER = "# The settings of this run, written by packlight.\n"
+# DDP starts the other ranks by running the same command again. This tells them the first rank's folder.
+_FOLDER_VARIABLE = "PACKLIGHT_RUN_FOLDER"
 
 
-def unused_folder() -> Path:
-    """A name under `runs/`: the time, and a random tail for runs that start in the same second."""
-    return Path("runs", f"{time.strftime('%Y-%m-%d-%H%M%S')}-{secrets.token_hex(2)}").absolute()
+def is_first_rank() -> bool:
+    """Known from the launcher's environment, before the trainer has joined the other ranks."""
+    return getattr(rank_zero_only, "rank", 0) == 0
+
+
+def choose(setting: object, checkpoint: Path | None) -> Path:
+    """The folder that was asked for, or the checkpoint's, or a new one under `runs/`."""
+    if setting is not None:
+        return user_path(str(setting))
+    if checkpoint:
+        return checkpoint.parent
+    if is_first_rank():
+        name = f"{time.strftime('%Y-%m-%d-%H%M%S')}-{secrets.token_hex(2)}"  # Runs may start in one second.
+        os.environ[_FOLDER_VARIABLE] = str(Path("runs", name).absolute())
+    require(_FOLDER_VARIABLE in os.environ, "with an outside launcher, set --trainer.default_root_dir.")
+    return Path(os.environ[_FOLDER_VARIABLE])
 
 
 def check_available(folder: Path, resumed: Path | None) -> None:
@@ -43,3 +63,24 @@ def write_config(folder: Path, config: dict[str, Any]) -> None:
     write_atomically(
         folder / run_files.CONFIG, _HEADER + yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
     )
+
+
+def outcome(folder: Path, command: str) -> str:
+    """What a command prints at its end: the scores, and where the files are."""
+    if command != "fit":
+        path = folder / run_files.EVALUATION_RESULTS["val" if command == "validate" else "test"]
+        return f"{summary(json.loads(path.read_bytes()))}\n\nResults: {_short(path)}"
+    if not (folder / run_files.RESULTS).exists():
+        return "Stopped before the end of the first epoch. The same command starts the run again."
+    results = json.loads((folder / run_files.RESULTS).read_bytes())
+    lines = [f"\n{summary(results)}\n"]
+    if not results["finished"]:
+        last = shlex.quote(_short(folder / run_files.LAST_CHECKPOINT))
+        done, planned = results["epochs"].values()
+        lines.append(f"Stopped after {done} of {planned} epochs. To go on: packlight fit --ckpt_path {last}")
+    names = sorted(file.name for file in folder.iterdir() if not file.name.startswith("."))
+    return "\n".join([*lines, f"Files in {_short(folder)}: {', '.join(names)}"])
+
+
+def _short(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -92,7 +92,7 @@ class _Runner:
         self._folder, self._shared = folder, shared
         self.unfinished: list[str] = []
         inlined = inline_configs(shared)
-        # Trainer flags, such as the devices or a time limit, may change from one sitting to the next.
+        # Trainer flags, such as the devices or a time limit, may change when a study is continued.
         settings = [
             pair
             for pair in pairwise(inlined)

@@ -13,7 +13,7 @@ from torch import Tensor
 from packlight.data.batches import Batch, Batches, Shard, plan_evaluation, plan_training
 from packlight.data.store import Store, open_store
 from packlight.data.tasks import Augmentation, Selection, TaskSpec, in_order, select_tasks
-from packlight.errors import PacklightError, listing, require
+from packlight.errors import PacklightError, listing, refuse_empty, require
 from packlight.images.augment import centre_crop
 from packlight.networks.classifier import Preprocess, as_floats
 
@@ -67,7 +67,7 @@ class TaskData(LightningDataModule):
         batch_size: int = 64,
         augment: list[Augmentation] | None = None,
         holdout: float | None = None,
-        split_seed: int = 0,
+        split_seed: int | None = 0,
         memory_gb: float = 4.0,
         disk_gb: float = 20.0,
         on_device: bool = False,
@@ -96,6 +96,7 @@ class TaskData(LightningDataModule):
             skip_unreadable: Leave out files that cannot be decoded, in place of stopping.
         """
         super().__init__()
+        refuse_empty("data", TaskData.__init__, locals())
         require(batch_size >= 1, f"data.batch_size must be 1 or more, not {batch_size}.")
         require(
             image_size is None or image_size >= 1, f"data.image_size must be 1 or more, not {image_size}."

@@ -35,7 +35,7 @@ class Samples:
         lookup[classes] = range(len(classes))
         return Samples(self.items, lookup[self.labels]).take(lookup[self.labels] >= 0)
 
-    def shuffled_ranks(self, names: list[str], seed: int) -> np.ndarray:
+    def shuffled_ranks(self, names: list[str], seed: int | None) -> np.ndarray:
         """Each sample's place in a shuffle of its class. Other classes have no effect on it."""
         ranks = np.empty(len(self), np.int64)
         counts = np.bincount(self.labels, minlength=len(names))

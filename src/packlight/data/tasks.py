@@ -10,7 +10,7 @@ import numpy as np
 
 from packlight.data.samples import Samples, Source
 from packlight.data.sources import SOURCES
-from packlight.errors import PacklightError, listing, nearest, require
+from packlight.errors import PacklightError, listing, nearest, refuse_empty, require
 from packlight.files import user_path
 from packlight.images.listing import composed
 
@@ -48,6 +48,9 @@ class TaskSpec:
     resize: int | None = None
     keep_aspect: bool | None = None
 
+    def __post_init__(self) -> None:
+        refuse_empty("data.tasks", TaskSpec, vars(self))
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -75,7 +78,7 @@ class Selection:
 
 
 def select_tasks(
-    specs: list[TaskSpec], root: str | None, holdout: float | None, seed: int
+    specs: list[TaskSpec], root: str | None, holdout: float | None, seed: int | None
 ) -> list[Selection]:
     """List the images of every task, reading each source once. Nothing is decoded yet."""
     require(specs, "data.tasks is empty: list at least one task.")
@@ -145,7 +148,7 @@ def _class_index(name: str, classes: list[str]) -> int:
 
 
 def _select(
-    name: str, spec: TaskSpec, source: Source, chosen: list[int], holdout: float | None, seed: int
+    name: str, spec: TaskSpec, source: Source, chosen: list[int], holdout: float | None, seed: int | None
 ) -> Selection:
     classes = [source.classes[index] for index in chosen]
     stored = {split: samples.of_classes(chosen) for split, samples in source.splits.items()}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from packlight.distill.losses import dkd_loss, kd_loss, mutual_information
 from packlight.distill.pairs import find_pairs
 from packlight.distill.terms import AttentionTerm, FitNetTerm, VIDTerm
-from packlight.errors import listing, require
+from packlight.errors import listing, refuse_empty, require
 from packlight.networks.taps import Survey, as_map
 
 PairLoss = Literal["vid", "fitnet", "attention"]
@@ -35,6 +35,9 @@ class Pair:
     student: str
     weight: float | None = None
     loss: PairLoss | None = None
+
+    def __post_init__(self) -> None:
+        refuse_empty("model.pairs", Pair, vars(self))
 
 
 class Term(NamedTuple):

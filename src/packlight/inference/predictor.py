@@ -43,7 +43,7 @@ class Predictor:
         """The tensors that differ by row, if the rows share all weights and every adapter can give them."""
         if not self._contents.base:
             return None
-        state, stacked = self._contents.weights | self._contents.shared, {}
+        state, stacked = self._contents.weights | self._contents.shared, State()
         for kind in dict.fromkeys(kind for record in records for kind, _ in record.adapters()):
             rows = kind.by_row(state, [record.parts.get(kind.part, {}) for record in records])
             if rows is None:

@@ -54,6 +54,7 @@ class BNReference(Classifier):
             percentiles: Which percentiles. Null is 15, 50 and 85.
         """
         super().__init__(**kwargs)
+        self.arguments.add(BNReference.__init__, locals())
         require(
             not (self.arguments.compile or self.arguments.cuda_graphs),
             "BNReference watches layers as they run, which compile would hide.",
@@ -65,7 +66,6 @@ class BNReference(Classifier):
             all(0 <= p <= 100 for p in percentiles or []),
             f"percentiles run from 0 to 100, not {percentiles}.",
         )
-        self.arguments.add(BNReference.__init__, locals())
 
     def resolve(self, context: Context) -> ReferenceSettings:
         common, given = super().resolve(context), self.arguments

@@ -48,9 +48,9 @@ class LwF(FineTune):
             head_epochs: How many of a later task's epochs train its head alone. Null is a quarter.
         """
         super().__init__(**kwargs)
+        self.arguments.add(LwF.__init__, locals())
         require(temperature > 0, f"temperature must be above 0, not {temperature}.")
         require(min(old_weight, head_epochs or 0) >= 0, "old_weight and head_epochs must be 0 or more.")
-        self.arguments.add(LwF.__init__, locals())
 
     def resolve(self, context: Context) -> LwFSettings:
         own = self.arguments.picked("temperature", "old_weight", "head_epochs")

@@ -93,6 +93,7 @@ class SequenceModule(TaskModule):
             allow_import: Let that pack import the factory that it names as its backbone.
         """
         super().__init__(**kwargs)
+        self.arguments.add(SequenceModule.__init__, locals())
         require(reserve >= 0, f"reserve must be 0 or more, not {reserve}.")
         require(norm in (None, "frozen", "per_task"), f"norm must be frozen or per_task, not {norm!r}.")
         require(prune_steps >= 1, f"prune_steps must be 1 or more, not {prune_steps}.")
@@ -106,7 +107,6 @@ class SequenceModule(TaskModule):
         )
         for name, rate in {"mask_lr": mask_lr or 0, "norm_lr": norm_lr or 0}.items():
             require(0 <= rate < math.inf, f"{name} must be 0 or more, and finite, not {rate}.")
-        self.arguments.add(SequenceModule.__init__, locals())
         self.arguments.teachers = [DistillationSettings.of(entry) for entry in teachers or []]
         self._old_pack: Pack | None = None
 

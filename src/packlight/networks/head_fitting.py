@@ -6,7 +6,7 @@ from torch import Tensor
 
 from packlight.networks.state import State
 
-PENALTY = 100.0  # For 512 features; chosen on held-out training images. See docs/pretrained.md.
+PENALTY = 100.0  # For 512 features; chosen on held-out training images. See docs/measurements.md.
 _STEPS = 60
 
 

@@ -90,7 +90,7 @@ class Contents:
             for key in ([*self.weights, *self.shared] if keys is None else keys)
         }
         for kind, stored in self.tasks[number - 1].adapters():
-            state = kind.apply(state, stored)
+            state = kind.adapted(state, stored)
         return state
 
     def _visible(self, key: str, number: int) -> Tensor:

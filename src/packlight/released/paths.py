@@ -12,9 +12,15 @@ from typing import Any
 # A module that is gone, and the modules that hold its names. A package holds none.
 MOVED = {
     "callbacks": "",
+    "callbacks.adapting": "training.callbacks.adapting",
     "callbacks.checkpoints": "training.callbacks.checkpoints training.checkpoint",
+    "callbacks.curves": "training.callbacks.curves",
+    "callbacks.packing": "training.callbacks.packing",
     "callbacks.progress": "training.callbacks.phase_bar",
+    "callbacks.pruning": "training.callbacks.pruning",
     "callbacks.sequence": "training.callbacks.boundaries training.part",
+    "callbacks.statistics": "training.callbacks.statistics",
+    "callbacks.wandb_run": "training.callbacks.wandb_run",
     "data.augment": "images.augment",
     "data.images": "images.decoding",
     "data.prediction": "inference.labelling",
@@ -33,6 +39,7 @@ MOVED = {
     "modules.recipe": "training.recipe",
     "modules.scoring": "training.scoring",
     "modules.sequence": "methods.sequence",
+    "modules.taught": "released.taught",
     "modules.teacher": "training.teacher",
     "modules.trainer_settings": "training.trainer_settings",
     "modules.vid_student": "methods.vid_student",

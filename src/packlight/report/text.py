@@ -23,7 +23,9 @@ def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
     cells = [[_cell(value) for value in row] for row in (header, *rows)]
     textual = [any(isinstance(row[column], str) for row in rows) for column in range(len(header))]
     alignments = ["left" if is_text else "right" for is_text in textual]
-    return tabulate(cells, tablefmt="plain", colalign=alignments, disable_numparse=True)
+    return tabulate(
+        cells, tablefmt="plain", colalign=alignments, disable_numparse=True, preserve_whitespace=True
+    )
 
 
 def printable(text: str) -> str:

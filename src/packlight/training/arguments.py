@@ -7,6 +7,8 @@ from os import PathLike, fspath
 from types import SimpleNamespace
 from typing import Any
 
+from packlight.errors import refuse_empty
+
 
 class Arguments(SimpleNamespace):
     """Each argument as an attribute. `spelled_out` names those that differ from their defaults."""
@@ -15,6 +17,7 @@ class Arguments(SimpleNamespace):
 
     def add(self, constructor: Callable[..., None], values: Mapping[str, Any]) -> None:
         """Take a constructor's keyword arguments from its `locals()`."""
+        refuse_empty("model", constructor, values)
         for name, parameter in inspect.signature(constructor).parameters.items():
             if parameter.kind is parameter.KEYWORD_ONLY:
                 setattr(self, name, values[name])

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 from packlight.distill.distiller import SAME_CLASS_LOSSES, Distiller, Pair, plan_terms
-from packlight.errors import PacklightError, listing, nearest, require
+from packlight.errors import PacklightError, listing, nearest, refuse_empty, require
 from packlight.networks.taps import Survey
 from packlight.report.text import table
 from packlight.seeds import seeded
 from packlight.training.teacher import Teacher, load_teacher
 
-# Chosen on held-out training images: see docs/distillation.md.
+# Chosen on held-out training images: see docs/measurements.md.
 SAME_CLASS_DEFAULT = {"vid": 10.0, "kd": 4.0}
 TRANSFER_DEFAULT = {"vid": 30.0}
 
@@ -50,6 +50,7 @@ class DistillationSettings:
 
     def checked(self) -> "DistillationSettings":
         """The same, with pairs that were given as dicts converted. Wrong numbers are refused."""
+        refuse_empty("model.teachers", DistillationSettings, vars(self))
         require(self.temperature > 0, f"temperature must be above 0, not {self.temperature}.")
         require(
             min(self.dkd_beta, self.variance_lr_factor) >= 0,

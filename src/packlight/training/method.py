@@ -139,7 +139,7 @@ class Method(LightningModule):
 
     def contents(self, task: str) -> Contents:
         """The pack that holds a finished task. Here that is all of them, on the backbone as it is now."""
-        records = [self.packed_task(name) for name in self.progress.finished_tasks()]
+        records = [self.packed_task(name) for name in self.finished_tasks()]
         return whole_pack(self.spec, self.backbone, records, self.multihead.frozen)
 
     def pack_file(self, task: str) -> str:
@@ -180,6 +180,9 @@ class Method(LightningModule):
     def phase(self) -> Phase:
         """The phase that was entered last."""
         return self.progress.phase
+
+    def finished_tasks(self) -> list[str]:
+        return self.progress.finished_tasks()
 
     def head(self, task: str) -> nn.Module:
         return self.multihead.heads[task]

@@ -21,7 +21,6 @@ from packlight.errors import PacklightError, listing, require
 from packlight.networks.classifier import Pool, Standardise, as_floats
 from packlight.networks.compiling import TrainingPass
 from packlight.norm import freeze_statistics
-from packlight.released.attributes import released_attributes
 from packlight.report.record import Record
 from packlight.seeds import seeded
 from packlight.training.arguments import Arguments, plain_values
@@ -39,6 +38,7 @@ from packlight.training.multihead import Multihead
 from packlight.training.optimizers import clip_gradients, needs_contiguous, optimizer_with_adam
 from packlight.training.part import Part
 from packlight.training.recipe import Override
+from packlight.training.released_attributes import released_attributes
 from packlight.training.schedule import Decay, Position, Progress, Schedule
 from packlight.training.scoring import Network, Scorer
 from packlight.training.settings import Context
@@ -100,13 +100,13 @@ class TaskModule(Method):
             cuda_graphs: Compile, and replay each pass as a CUDA graph. For small networks on a GPU.
         """
         super().__init__()
+        self.arguments = Arguments()
+        self.arguments.add(TaskModule.__init__, locals())
         require(clip_norm >= 0, f"clip_norm must be 0 or more, not {clip_norm}.")
         require(
             0 <= label_smoothing < 1, f"label_smoothing must be from 0 to below 1, not {label_smoothing}."
         )
         self.save_hyperparameters(logger=False)
-        self.arguments = Arguments()
-        self.arguments.add(TaskModule.__init__, locals())
         self.config: dict[str, Any] | None = None  # From the command line; checkpoints carry it.
         self.run_id: str | None = None
         self._expected: dict[str, Any] | None = None
@@ -334,7 +334,7 @@ class TaskModule(Method):
             part.load(saved)
 
     @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
         """As in Lightning. It needs no images, no teacher and no earlier pack."""
         kwargs = stored_arguments(checkpoint_path, kwargs.get("weights_only")) | kwargs
         return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)

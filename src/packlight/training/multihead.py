@@ -37,6 +37,10 @@ class Multihead:
         """An input for a trial pass through the backbone."""
         return self.standardise.mean.new_zeros(count, 3, self.image_size, self.image_size)
 
+    def logits(self, images: Tensor, task: str) -> Tensor:
+        """One pass through the bare backbone and a head, in the mode that they are in."""
+        return self.heads[task](Pool()(self.backbone(self.standardise(images))))
+
     def features(self, batches: Iterable[Tensor]) -> Tensor:
         """What the backbone, in eval mode, makes of batches of float RGB in [0, 1]."""
         with evaluating(self.backbone):

@@ -55,14 +55,14 @@ class Scorer(Part):
     def update(self, batch: Batch) -> None:
         self._scoring.update(batch)
 
-    def _finish(self, trainer: Trainer, module: LightningModule) -> None:
+    def _finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
         split, self.by_task, self.means = self._scoring.split, self._scoring.compute(), {}
         del self._scoring
         for top in ("top1", "top5"):
             if values := [task[top] for task in self.by_task.values() if task[top] is not None]:
                 self.means[f"{split}_{top}"] = sum(values) / len(values)
         # In fit, curves go by task. Elsewhere None is True, without its warning when there is no logger.
-        module.log_dict(self.means, logger=False if trainer.state.fn == "fit" else None)
+        pl_module.log_dict(self.means, logger=False if trainer.state.fn == "fit" else None)
 
     on_validation_epoch_end = on_test_epoch_end = _finish
 

@@ -37,14 +37,14 @@ class Ownership(Part):
     def on_task_end(self, _: Any, task: str) -> None:
         self._ledger.seal_task(self._record_of(task))
 
-    def _verify(self, *_: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._ledger.verify(state_is_shared=False)
 
-    on_fit_start = on_test_start = on_predict_start = _verify
+    on_test_start = on_predict_start = on_fit_start
 
     def on_validation_start(self, trainer: Trainer, _: LightningModule) -> None:
         if trainer.state.fn != "fit":
-            self._verify()
+            self._ledger.verify(state_is_shared=False)
 
     def save(self) -> dict[str, Any]:
         return {"ledger": self._ledger.state_dict()}
@@ -60,10 +60,14 @@ class GradientMasks(Part):
         self._ledger, self._progress, self._owning = ledger, progress, owning
         self._forget()
 
-    def _forget(self, *_: Any) -> None:
+    def _forget(self) -> None:
         self._masks, self._prunings = WeightMasks(), -1
 
-    on_train_start = on_phase_end = _forget
+    def on_train_start(self, *_: Any) -> None:
+        self._forget()
+
+    def on_phase_end(self, _: Any, phase: Phase) -> None:
+        self._forget()
 
     def on_task_start(self, _: Any, task: str) -> None:
         if task in self._owning and len(self._ledger.closed_layers()) == len(self._ledger.owners):

@@ -11,13 +11,15 @@ _MOVED = {
     "compiles": "settings.compile",
     "blank_images": "multihead.blank_images",
     "evaluate": "scorer.evaluate",
-    "finished_tasks": "progress.finished_tasks",
+    "inherits": "settings.inherits",
     "next_epoch": "progress.next_epoch",
     "position": "progress.position",
     "recipe": "settings.recipe",
     "schedule": "progress.schedule",
     "scores": "scorer.by_task",
     "seed": "settings.seed",
+    "shares_state": "settings.shares_state",
+    "whole_phase": "settings.whole_phase",
     "validation": "scorer.means",
 }
 _SETTINGS = (
