@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ def isolated(tmp_path, monkeypatch):
     """Each test has its own working folder and caches, and leaves the environment as it was."""
     before = dict(os.environ)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # The command line adds the working folder to it.
     os.environ["XDG_CACHE_HOME"] = str(tmp_path / ".cache")
     yield
     os.environ.clear()
@@ -22,6 +25,10 @@ def isolated(tmp_path, monkeypatch):
 def digits_run(tmp_path_factory):
     """A finished run of three small digit tasks. Tests must not change it."""
     return fit(tmp_path_factory.mktemp("shared") / "run")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The libraries' objects stay for good, and walking them would slow every collection.
 
 
 def pytest_runtest_setup(item):

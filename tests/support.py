@@ -1,20 +1,25 @@
 """Small runs through the real command line, and the files that they need."""
 
+import atexit
 import copy
 import json
+import multiprocessing
 import os
+import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from PIL import Image
 from torch import nn
 from torchvision.models import vgg
 
 import packlight
-from packlight.cli.main import main
+from packlight.cli.main import main, run
 from packlight.images.decoding import square_pixels
 from packlight.networks.backbones import BackboneSpec, build_backbone, sized
 from packlight.networks.builtin import convnet
@@ -66,9 +71,9 @@ def fit_args(folder, settings=None):
 
 
 def fit(folder, settings=None):
-    """Run a small `packlight fit` in this process, or in its own if it has several ranks."""
+    """Run a small `packlight fit` in this process, or in one for each rank if it has several."""
     if "trainer.devices" in (settings or {}):
-        done = command(*fit_args(folder, settings))
+        done = forked(*fit_args(folder, settings), ranks=settings["trainer.devices"])
         assert done.returncode == 0, done.stderr
     else:
         assert main(fit_args(folder, settings)) == 0
@@ -95,7 +100,54 @@ def process_args(*args):
 
 
 def command(*args):
+    """The command in a new interpreter, which takes ten seconds to import its libraries."""
     return subprocess.run(**process_args(*args), capture_output=True, timeout=400)
+
+
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["preloaded"])
+
+
+def start(*args, output, variables=None):
+    """The command in a process of its own, forked from one that has the libraries imported."""
+    os.environ |= {"PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1"}
+    arguments = ([str(arg) for arg in args], {**os.environ, **(variables or {})}, str(output))
+    process = FORKS.Process(target=_run_forked, args=arguments)
+    process.start()
+    return process
+
+
+def _run_forked(args, variables, output):
+    atexit._clear()  # Those of the parent, which would remove temporary folders that its next fork needs.
+    os.environ.clear()
+    os.environ.update(variables)
+    rank_zero_only.rank = int(variables.get("LOCAL_RANK", 0))  # Lightning reads it on import.
+    for number, name in ((1, "stdout"), (2, "stderr")):
+        os.dup2(os.open(f"{output}.{name}", os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
+    sys.argv = ["packlight", *args]
+    try:
+        run()
+    finally:
+        atexit._run_exitfuncs()  # A forked process would skip them.
+
+
+def forked(*args, ranks=1):
+    """Like `command`, but quick. Several ranks are started together, as an outside launcher does."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    each = [{**meeting, "WORLD_SIZE": str(ranks), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+    with tempfile.TemporaryDirectory() as scratch:
+        processes = [start(*args, output=f"{scratch}/all", variables=ranks > 1 and own) for own in each]
+        try:
+            for process in processes:
+                process.join(200)
+        finally:
+            for process in processes:
+                process.kill()
+        printed = [Path(scratch, f"all.{name}").read_text() for name in ("stdout", "stderr")]
+    status = next((process.exitcode for process in processes if process.exitcode != 0), 0)
+    return subprocess.CompletedProcess(args, status, *printed)
 
 
 def results(folder, name="results.json"):

@@ -1,5 +1,7 @@
 """A finished task never changes, and the tests notice when a protection is taken out."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from support import (
@@ -7,6 +9,7 @@ from support import (
     TASKS,
     TWO_RANKS,
     WITNESS,
+    command,
     fit,
     fit_args,
     logits,
@@ -75,9 +78,11 @@ def test_two_ranks_agree_hold_old_tasks_and_count_each_image_once(norm, digits_r
     samples = [task["samples"] for task in results(run)["tasks"].values()]
     assert samples == [task["samples"] for task in results(digits_run)["tasks"].values()]
     assert any(count % 2 for count in samples)
-    if norm == "frozen":
-        fit("resumed", {**settings, "trainer.max_epochs": 4})
-        assert pack_bytes(fit("resumed", {**settings, "ckpt_path": "resumed/last.ckpt"})) == pack_bytes(run)
+    if norm == "frozen":  # Here Lightning starts the second rank itself, and the run picks its own folder.
+        done = command(*fit_args(..., {**settings, "trainer.max_epochs": 4}))
+        assert done.returncode == 0, done.stderr
+        (stopped,) = Path("runs").iterdir()
+        assert pack_bytes(fit(stopped, {**settings, "ckpt_path": stopped / "last.ckpt"})) == pack_bytes(run)
 
 
 @pytest.mark.parametrize("norm", ["frozen", "per_task"])
@@ -147,6 +152,7 @@ def test_published_backbones(backbone, norm, tmp_path):
         "model.overrides": [{"task": "a", "phase": "retrain", "epochs": 0}],
         "model.prune_ratio": [0.5, 0],
     }
+    short["model.recalibrate"] = backbone not in ("resnet50", "densenet121")  # It takes a pass a layer.
     if "models.vgg" in backbone:  # Each epoch writes a checkpoint of a gigabyte.
         short["model.retrain_epochs"] = 0
     run = fit("run", {**WITNESS, **settings, **small, **short})

@@ -1,14 +1,14 @@
 import csv
+import os
 import shutil
 import signal
-import subprocess
 import time
 from pathlib import Path
 
 import pytest
 import torch
 from lightning.pytorch import Callback
-from support import DROPOUT_NET, cli, fit, fit_args, pack_bytes, pack_of, process_args, refusal, results
+from support import DROPOUT_NET, cli, fit, fit_args, pack_bytes, pack_of, refusal, results, start
 
 from packlight.training.callbacks import checkpoints
 from packlight.training.module import TaskModule
@@ -73,13 +73,15 @@ class Dawdle(Callback):
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGTERM])
 def test_a_killed_run_fails_and_resumes_exactly(sent, digits_run):
     shutil.copy(__file__, "dawdling.py")
-    args = fit_args("run", {"trainer.callbacks": [{"class_path": "dawdling.Dawdle"}]})
-    with subprocess.Popen(**process_args(*args)) as process:
-        while not Path("waiting").exists():
-            assert process.poll() is None
-            time.sleep(0.05)
-        process.send_signal(sent)
-        assert process.wait(60) != 0
+    process = start(
+        *fit_args("run", {"trainer.callbacks": [{"class_path": "dawdling.Dawdle"}]}), output="log"
+    )
+    while not Path("waiting").exists():
+        assert process.is_alive()
+        time.sleep(0.05)
+    os.kill(process.pid, sent)
+    process.join(60)
+    assert process.exitcode not in (0, None)
     assert pack_of("run").tasks == ["a"]
     assert pack_bytes(fit("run", {"ckpt_path": "run/last.ckpt"})) == pack_bytes(digits_run)
 

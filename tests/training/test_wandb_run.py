@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from support import CONFIGS, command, fit_args, pack_bytes, results, write_images
+from support import CONFIGS, fit_args, forked, pack_bytes, results, write_images
 from wandb.proto.wandb_internal_pb2 import Record
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
@@ -40,9 +40,9 @@ def offline(isolated):
 
 
 def test_a_resumed_sequence_is_one_run_with_config_curves_table_and_pack():
-    first = command(*fit_args("run", {"config": CONFIGS / "wandb.yaml", "trainer.max_epochs": 4}))
+    first = forked(*fit_args("run", {"config": CONFIGS / "wandb.yaml", "trainer.max_epochs": 4}))
     assert first.returncode == 0, first.stderr
-    second = command("fit", "--ckpt_path", "run/last.ckpt")
+    second = forked("fit", "--ckpt_path", "run/last.ckpt")
     assert second.returncode == 0, second.stderr
 
     files = sorted(Path("run/wandb").glob("offline-run-*/*.wandb"))
@@ -74,7 +74,7 @@ def test_the_sweep_files_command_reports_its_metric():
     macros = {"${program}": [], "${args}": create_sweep_command_args({"args": point})["args"]}
     write_images("data/train", [f"c{n:02}" for n in range(30)], 2)
     short = ["--model.epochs=1", "--model.retrain_epochs=0", "--trainer.default_root_dir=run"]
-    done = command(*[arg for part in sweep["command"] for arg in macros.get(part, [part])], *short)
+    done = forked(*[arg for part in sweep["command"] for arg in macros.get(part, [part])], *short)
     assert done.returncode == 0, done.stderr
     assert (results("run")["seed"], results("run")["tasks"]["apple-bottle"]["prune_ratio"]) == (2, 0.9)
     logged = records(next(Path("run/wandb").glob("offline-run-*/*.wandb")))
