@@ -5,6 +5,10 @@ from pathlib import Path
 
 from packlight.callbacks.sequence import BoundaryCallback
 from packlight.modules.base import TaskModule
+from packlight.modules.classifier import Classifier
+from packlight.modules.lesson import Teaching
+from packlight.modules.taught import Taught
+
 from packlight.networks.builtin import convnet
 from packlight.networks.classifier import as_floats
 
@@ -34,6 +38,14 @@ class BoundaryLog(BoundaryCallback):
     def write(self, module, event):
         with Path(module.trainer.default_root_dir, "boundaries.txt").open("a") as file:
             print(module.position.epochs, event, file=file)
+
+
+class OwnStudent(Taught, Classifier):
+    """Learns from task a of teacher.safetensors, as VIDStudent would."""
+
+    def prepare_method(self, training):
+        teaching = Teaching("teacher.safetensors", teacher_task="a").checked()
+        self.distiller = self.add_lesson("a", teaching, teaching.loader(False)).distiller
 
 
 class HeadFirst(TaskModule):

@@ -1,8 +1,10 @@
 """A method that was written against the extension points of release 0.1 still runs."""
 
+import shutil
+
 import pandas as pd
 import pytest
-from support import TASKS, cli, fit, logits, results
+from support import TASKS, cli, fit, logits, pack_bytes, results
 
 BOUNDARIES = """\
 0 start a
@@ -37,3 +39,12 @@ def test_each_hook_of_a_users_method_has_its_effect():
     assert list(curves["lr"]) == pytest.approx([0.05] * 6)
     total = curves["train_labels"] + 0.25 * curves["train_size"]
     assert list(curves["train_loss"]) == pytest.approx(list(total), rel=1e-5)
+
+
+def test_a_student_built_on_the_released_base_class_for_teachers(digits_run):
+    shutil.copy(digits_run / "pack.safetensors", "teacher.safetensors")
+    own = fit("own", {"model": "released_programs.OwnStudent", "data.tasks": TASKS[:1]})
+    teacher = {"model.teacher": "teacher.safetensors", "model.teacher_task": "a"}
+    assert pack_bytes(own) == pack_bytes(
+        fit("ours", {"model": "VIDStudent", **teacher, "data.tasks": TASKS[:1]})
+    )
