@@ -1,6 +1,8 @@
 """Paths as users write them, and files that are never seen half written."""
 
 import os
+import secrets
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,13 +18,15 @@ def user_path(text: str | os.PathLike[str], base: str | os.PathLike[str] = ".") 
     return literal if literal == portable or os.path.lexists(literal) else portable
 
 
-def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
+def write_atomically(path: Path, content: bytes | memoryview | str | Iterable[bytes | memoryview]) -> None:
     """Replace `path` in one step. If that fails, or the process is killed, the old file stays whole."""
-    partial = path.with_name(f".{path.name}.partial")  # The same folder, so the same filesystem.
+    content = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    # In the same folder, so on the same filesystem, and under a name that no other writer has.
+    partial = path.with_name(f".{path.name[:50]}.{secrets.token_hex(6)}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+        with partial.open("xb") as file:
+            file.writelines([content] if isinstance(content, bytes | memoryview) else content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -31,3 +35,10 @@ def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Remove the half-written files that a killed fit left in its folder."""
+    for name in ("last.ckpt", "best.ckpt", "pack.safetensors"):
+        for partial in folder.glob(f".{name}.*.partial"):
+            partial.unlink(missing_ok=True)

@@ -17,7 +17,8 @@ TRAINING_COMMANDS = {
     "validate": "score a checkpoint on the validation images",
     "test": "score a checkpoint on the test images",
 }
-_HOMES = {"configs": "shipped", "report": "reports", "study": "studies"}
+_HOMES = {"configs": "shipped", "report": "reports", "study": "studies", "evaluate": "evaluation"}
+_HOMES |= dict.fromkeys(["remove", "extract", "rename", "merge"], "edits")
 
 
 def main(argv: Sequence[str]) -> int:
@@ -95,8 +96,34 @@ def _parser() -> argparse.ArgumentParser:
     predict = on_a_pack("predict", "print a JSON line with the labels of each image", True)
     predict.add_argument("paths", metavar="PATH", nargs="+", help="image files, or folders to search")
     predict.add_argument("--top-k", type=int, default=5, help="how many labels to list (default: 5)")
-    predict.add_argument("--batch-size", type=int, default=64, help="images in a batch (default: 64)")
-    predict.add_argument("--device", default="cpu", help="a torch device, such as cuda (default: cpu)")
+    evaluate = on_a_pack("evaluate", "score a task on labelled images, class by class", True)
+    evaluate.add_argument("path", metavar="PATH", help="a folder of class folders, or a table of labels")
+    evaluate.add_argument("--json", action="store_true", help="print JSON in place of tables")
+    evaluate.add_argument("--html", metavar="FILE", help="also write a page that shows the mistakes")
+    evaluate.add_argument(
+        "--split", choices=["train", "val", "test"], help="which split of PATH, if it has several"
+    )
+    for command in (predict, evaluate):
+        command.add_argument("--batch-size", type=int, default=64, help="images in a batch (default: 64)")
+        command.add_argument("--device", default="cpu", help="a torch device, such as cuda (default: cpu)")
+    remove = on_a_pack("remove", "write a pack without some tasks", False)
+    extract = on_a_pack("extract", "write a pack with only some tasks", False)
+    for command in (remove, extract):
+        command.add_argument("--task", required=True, action="append", metavar="NAME", help="may repeat")
+    extract.add_argument(
+        "--without-base", action="store_true", help="leave out the base; merge joins it to one again"
+    )
+    rename = on_a_pack("rename", "write a pack in which a task has another name", False)
+    rename.add_argument("--task", required=True, metavar="NAME", help="its name now")
+    rename.add_argument("--to", required=True, metavar="NAME", help="its new name")
+    summary = "write a pack with the tasks of several packs on one base"
+    merge = commands.add_parser("merge", help=summary, description=summary)
+    merge.add_argument("packs", metavar="PACK", nargs="+", help="packs, with or without their base")
+    merge.add_argument("--replace", action="store_true", help="a later task replaces one of the same name")
+    for command in (remove, extract, rename, merge):
+        command.add_argument(
+            "--out", required=True, metavar="FILE", help="the new pack; it may be PACK itself"
+        )
     export = on_a_pack("export", "write one task as a dense network that needs no packlight", True)
     export.add_argument("--out", required=True, metavar="FILE", help="a .safetensors or .onnx file")
     summary = "write one HTML page for one run or many"
@@ -121,6 +148,8 @@ def _parser() -> argparse.ArgumentParser:
         "--methods", nargs="+", metavar="NAME", help="for methods: only these, such as lwf joint"
     )
     study.add_argument("--keep-first", action="store_true", help="for order: the first task stays first")
+    study.add_argument("--jobs", type=int, metavar="N", help="run this many fits side by side")
+    study.add_argument("--slurm", metavar="SETTINGS", help="run them on SLURM, like '{partition: gpu}'")
     configs = commands.add_parser("configs", help="list the shipped configs, or print one")
     configs.add_argument("name", nargs="?", metavar="NAME")
     return parser

@@ -5,6 +5,7 @@ import logging
 import re
 import sys
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from packlight.cli.hardware import keep_freed_memory
 from packlight.data.datamodule import TaskData
 from packlight.errors import PacklightError, require
 from packlight.files import user_path
+from packlight.training.callbacks.locking import locked
 from packlight.training.callbacks.phase_bar import PhaseBar
 from packlight.training.checkpoint import read_checkpoint
 from packlight.training.module import TaskModule
@@ -135,10 +137,12 @@ class TrainingCLI(LightningCLI):
         if self.saved:
             model.check_checkpoint(self.saved, resuming=fits)
         self.saved = None  # It is large, and the trainer reads its own.
-        if writes:
-            run_folder.write_config(self.folder, model.config or {})
         arguments = {"datamodule": self.datamodule, "ckpt_path": self.checkpoint, "weights_only": True}
-        getattr(trainer, self.command)(model, **arguments, **({} if fits else {"verbose": False}))
+        with locked(self.folder) if writes else nullcontext():
+            if writes:
+                run_folder.check_available(self.folder, self.checkpoint)  # Another may have run meanwhile.
+                run_folder.write_config(self.folder, model.config or {})
+            getattr(trainer, self.command)(model, **arguments, **({} if fits else {"verbose": False}))
         if writes or (not fits and trainer.is_global_zero):
             print(run_folder.outcome(self.folder, self.command))
 

@@ -20,6 +20,8 @@ class Record:
     best_top1: float = -1.0
     masked: dict[str, dict[str, int]] = field(default_factory=dict)  # Like ownership, where there are masks.
     base: bool = False
+    # By task, [label, prediction, count] for each cell of the confusion matrix that is not zero.
+    confusion: dict[str, list[list[int]]] = field(default_factory=dict)
 
     def note(self, task: str, **values: Any) -> None:
         self.tasks.setdefault(task, {}).update(values)
@@ -45,6 +47,7 @@ class Record:
                 **self.tasks[name],
                 "weights_owned": sum(owned.values()),
                 **({"weights_masked": sum(off.values())} if self.masked else {}),
+                **({"confusion_counts": self.confusion[name]} if name in self.confusion else {}),
                 "seconds": seconds.get(name),
                 "pack": pack_file(name),
             }

@@ -28,6 +28,7 @@ from packlight.training.callbacks.boundaries import TaskSequence
 from packlight.training.callbacks.checkpoints import Checkpoints
 from packlight.training.callbacks.curves import Curves
 from packlight.training.callbacks.gradients import GradientSelection
+from packlight.training.callbacks.locking import FolderLock
 from packlight.training.callbacks.phase_bar import PhaseBar
 from packlight.training.callbacks.results import BoundaryScores, ResultFiles, ScoreFiles
 from packlight.training.callbacks.statistics import Recalibration
@@ -113,6 +114,7 @@ class TaskModule(Method):
         self._built_for: str | None = None  # "training", or "scoring", which needs no teacher.
         self._built_layers: set[str] = set()
         self._callbacks: list[Callback] = []
+        self._lock = FolderLock()
 
     # Getting ready.
 
@@ -220,6 +222,7 @@ class TaskModule(Method):
             ScoreFiles(progress, scorer),
             Checkpoints(progress, record, self.keeps_best),
             WandbRun(files, self.config),
+            self._lock,
         ]
         return self._callbacks
 

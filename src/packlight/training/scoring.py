@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
-from torchmetrics import SumMetric
+from torchmetrics import CatMetric, SumMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 from packlight.data.batches import PADDING, Batch
@@ -96,11 +96,13 @@ class _TaskScore:
             for k in (1, 5)
             if k < classes
         }
+        self._pairs = CatMetric(nan_strategy="disable").to(device)
         self._samples, self._broken = (SumMetric(nan_strategy="disable").to(device) for _ in range(2))
 
     def update(self, logits: Tensor, labels: Tensor) -> None:
         for metric in self._accuracy.values():
             metric.update(logits, labels)
+        self._pairs.update(torch.stack([labels, logits.argmax(1)], 1))
         self._samples.update((labels != PADDING).sum())
         self._broken.update((~logits.isfinite()).sum())  # torchmetrics would score NaN without a word.
 
@@ -110,4 +112,7 @@ class _TaskScore:
         samples = int(self._samples.compute())
         # Back through the count of hits, so that 81 of 100 reads 0.81 and not float32's nearest value.
         top = {k: round(float(metric.compute()) * samples) / samples for k, metric in self._accuracy.items()}
-        return {"top1": top[1], "top5": top.get(5), "samples": samples}
+        pairs = self._pairs.compute().view(-1, 2).long().cpu()
+        cells, counts = pairs[pairs[:, 0] != PADDING].unique(dim=0, return_counts=True)
+        confusion = torch.column_stack([cells, counts]).tolist()
+        return {"top1": top[1], "top5": top.get(5), "samples": samples, "confusion_counts": confusion}

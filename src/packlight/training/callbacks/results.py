@@ -35,6 +35,7 @@ class BoundaryScores(Part):
         is_last = self._progress.position.phases_left == len(self._progress.schedule.phases)
         measured = ended if self._sealed and not is_last else finished
         for name, scores in self._scorer.evaluate(measured, "val").items():
+            record.confusion[name] = scores.pop("confusion_counts")
             record.note(name, **scores)
             log_by_task(self.trainer, name, {"top1": scores["top1"]})
         for name in ended:
