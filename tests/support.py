@@ -5,6 +5,7 @@ import copy
 import json
 import multiprocessing
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -28,6 +29,7 @@ from packlight.networks.state import snapshot, state_of
 from packlight.pack.format import save_pack
 from packlight.pack.ledger import Ledger
 from packlight.pack.records import TaskRecord
+from packlight.pack.stored import Source
 from packlight.packnet.bits import to_bits
 from packlight.seeds import seeded
 from packlight.training.part import BoundaryCallback
@@ -51,6 +53,10 @@ SMALL = {
     "trainer.enable_progress_bar": False,
 }
 PACK_KINDS = ["owned", "masked", "base"]
+VARIABLES = {
+    "PYTHONPATH": os.pathsep.join(str(ROOT / name) for name in ("tests", "src")),
+    "OMP_NUM_THREADS": "1",
+}
 TWO_RANKS = {"trainer.devices": 2, "trainer.strategy": "ddp"}
 
 
@@ -95,7 +101,7 @@ def refusal(capsys, *args):
 
 
 def process_args(*args):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1"}
+    environment = {**os.environ, **VARIABLES}
     return {"args": [sys.executable, "-m", "packlight", *map(str, args)], "env": environment, "text": True}
 
 
@@ -108,13 +114,29 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["preloaded"])
 
 
-def start(*args, output, variables=None):
-    """The command in a process of its own, forked from one that has the libraries imported."""
-    os.environ |= {"PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1"}
-    arguments = ([str(arg) for arg in args], {**os.environ, **(variables or {})}, str(output))
-    process = FORKS.Process(target=_run_forked, args=arguments)
+def fork(function, *args):
+    """A function of this file in a process of its own, forked from one that has the libraries imported."""
+    os.environ |= VARIABLES
+    process = FORKS.Process(target=function, args=args)
     process.start()
     return process
+
+
+def start(*args, output, variables=None):
+    """The command in such a process."""
+    return fork(_run_forked, [*map(str, args)], {**os.environ, **VARIABLES, **(variables or {})}, str(output))
+
+
+def edit_and_die(args, moment):
+    """Run an edit, and kill this process at its n-th read, sync or rename."""
+    calls = iter(range(moment, -1, -1))
+
+    def dying(real):
+        return lambda *given: real(*given) if next(calls) else os.kill(os.getpid(), signal.SIGKILL)
+
+    Source.read = dying(Source.read)
+    os.fsync, os.replace = dying(os.fsync), dying(os.replace)
+    cli(*args)
 
 
 def _run_forked(args, variables, output):

@@ -25,6 +25,7 @@ _HOMES = {
     "FineTune": "packlight.methods.fine_tune",
     "TaskData": "packlight.data.datamodule",
     "load_pack": "packlight.inference.pack",
+    "merge": "packlight.inference.pack",
     "PacklightError": "packlight.errors",
 }
 __all__ = list(_HOMES)

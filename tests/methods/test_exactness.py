@@ -110,8 +110,8 @@ def test_the_seal_stops_a_run_without_a_protection(protection, monkeypatch, caps
 @pytest.mark.parametrize("case", ["sgd", "adamw", "per_task", "contiguous", "bf16-mixed"])
 def test_old_logits_move_without_restoring_and_seals(case, monkeypatch):
     monkeypatch.setattr(*PROTECTIONS["restoring weights"])
-    for module in (ledger, file):
-        monkeypatch.setattr(module, "verify_seals", lambda contents: None)
+    monkeypatch.setattr(ledger, "verify_seals", lambda contents: None)
+    monkeypatch.setattr(file, "verify_chain", lambda contents: None)
     assert unchanged(fit("run", {**WITNESS, **CASES[case]}))[:2] == [False, False]
 
 

@@ -1,4 +1,5 @@
 import json
+import pickle
 import random
 import re
 import shutil
@@ -8,13 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, load_file, save_file
 from support import PACK_KINDS, ROOT, TASKS, cli, fit, logits, pack_of, probe, random_pack, refusal, results
 
 from packlight import PacklightError, load_pack
 from packlight.networks.backbones import BackboneSpec
 from packlight.pack import format as file
-from packlight.pack import seal
+from packlight.pack import seal, stored
 
 PACK = Path("pack.safetensors")
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
@@ -51,6 +52,7 @@ def test_damage_gives_a_refusal_or_the_same_logits(seed):
         PACK.write_bytes(damaged)
         try:
             pack = load_pack(PACK)
+            pack.verify()
         except PacklightError as error:
             assert str(PACK) in str(error)
             refusals += 1
@@ -72,22 +74,59 @@ def test_the_reader_in_the_docs_agrees(tasks, kind, monkeypatch):
         torch.testing.assert_close(read, [pack.state(name), pack.task(name).head], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("tensor", ["mask2/block2.conv.weight", "weights/block2.conv.weight"])
+def rewritten(change):
+    """A copy of the pack after `change(tensors, manifest)`, with a checksum that fits its manifest."""
+    with safe_open(PACK, "pt") as opened:
+        tensors, manifest = (
+            {k: v.clone() for k, v in load_file(PACK).items()},
+            json.loads(opened.metadata()["packlight"]),
+        )
+    change(tensors, manifest)
+    text = json.dumps(manifest)
+    save_file({**tensors, "checksum": file._checksum(text)}, "changed", {"packlight": text})
+    return "changed"
+
+
+@pytest.mark.parametrize("tensor", ["task2/mask", "task2/head", "weights/block2.conv.weight"])
 def test_seals_cover_the_masks_and_the_base(tensor):
     random_pack(PACK, kind="base")
-    with safe_open(PACK, "pt") as stored:
-        tensors, metadata = {k: v.clone() for k, v in load_file(PACK).items()}, stored.metadata()
-    tensors[tensor].view(-1).view(torch.uint8)[0] ^= 1
-    save_file(tensors, "changed", metadata)
-    with pytest.raises(PacklightError, match=f"seal of task 'täsk {int('mask' in tensor)}' is broken"):
-        load_pack("changed")
+    changed = rewritten(lambda tensors, _: tensors[tensor].view(-1).view(torch.uint8)[-1:].bitwise_xor_(1))
+    with pytest.raises(PacklightError, match=f"seal of task 'täsk {int('task' in tensor)}' is broken"):
+        load_pack(changed).network("täsk 1")
+
+
+def test_one_task_is_opened_without_the_others_and_a_damaged_one_can_be_removed(capsys, monkeypatch):
+    expected = random_pack(PACK, tasks=5, kind="base")
+    changed = rewritten(lambda tensors, _: tensors["task2/state"].zero_())
+    read, spans = stored.Source.read, set()
+    monkeypatch.setattr(stored.Source, "read", lambda self, span: spans.add(span) or read(self, span))
+    assert torch.equal(load_pack(changed).network("täsk 3")(probe()), expected["täsk 3"])
+    assert len(spans) == 2 + 3  # The header in two reads, and a head, gains and a mask.
+    assert "seal of task 'täsk 1' is broken" in refusal(capsys, "inspect", changed)
+    assert "is broken" in refusal(capsys, "remove", changed, "--task", "täsk 0", "--out", "mended")
+    assert cli("remove", changed, "--task", "täsk 1", "--out", "mended") == cli("inspect", "mended") == 0
+
+
+def test_an_open_pack_outlives_its_file_and_can_be_pickled():
+    expected = random_pack(PACK, kind="base")
+    pack = load_pack(PACK)
+    random_pack(PACK, seed=1, kind="base")
+    for opened in (pack, pickle.loads(pickle.dumps(pack))):
+        torch.testing.assert_close(all_logits(opened), expected, rtol=0, atol=0)
+
+
+def test_a_part_that_this_version_does_not_know_is_refused():
+    random_pack(PACK, kind="base")
+    with pytest.raises(PacklightError, match=r"'täsk 2' .* has the part 'prompt'.* Upgrade"):
+        load_pack(rewritten(lambda _, manifest: manifest["tasks"][2]["parts"].append("prompt")))
 
 
 def test_a_mask_costs_a_bit_a_weight():
     random_pack(PACK, tasks=4, spec=BackboneSpec("convnet"), kind="base")
     weights = sum(weight.numel() for weight in load_pack(PACK).contents.weights.values())
-    stored = load_file(PACK)
-    assert sum(t.nbytes for key, t in stored.items() if key.startswith(("mask", "owners"))) == 4 * weights / 8
+    masks = [load(part.numpy().tobytes()) for key, part in load_file(PACK).items() if key.endswith("/mask")]
+    assert sum(bits.nbytes for mask in masks for bits in mask.values()) == 4 * weights / 8
+    assert not any(key.startswith("owners") for key in load_file(PACK))
     assert PACK.stat().st_size < 1.2 * 4 * weights
 
 

@@ -138,6 +138,7 @@ class TrainingCLI(LightningCLI):
             model.check_checkpoint(self.saved, resuming=fits)
         self.saved = None  # It is large, and the trainer reads its own.
         arguments = {"datamodule": self.datamodule, "ckpt_path": self.checkpoint, "weights_only": True}
+        model.folder_lock.held_outside = True
         with locked(self.folder) if writes else nullcontext():
             if writes:
                 run_folder.check_available(self.folder, self.checkpoint)  # Another may have run meanwhile.

@@ -11,6 +11,7 @@ from lightning.pytorch import LightningDataModule, Trainer
 from torch import Tensor
 
 from packlight.data.batches import Batch, Batches, Shard, plan_evaluation, plan_training
+from packlight.data.fingerprint import fingerprint
 from packlight.data.store import Store, open_store
 from packlight.data.tasks import Augmentation, Selection, TaskSpec, in_order, select_tasks
 from packlight.errors import PacklightError, listing, refuse_empty, require
@@ -43,6 +44,8 @@ class Task:
     preprocess: Preprocess
     augment: list[Augmentation]
     stores: dict[str, Store] = field(default_factory=dict)
+    on_demand: set[str] = field(default_factory=set)  # Splits that are in memory only while they are used.
+    fingerprint: str = ""
 
     @property
     def classes(self) -> list[str]:
@@ -112,6 +115,7 @@ class TaskData(LightningDataModule):
         self.workers = min(torch.get_num_threads(), 8) if workers is None else workers
         self._memory, self._cache_limit, self.on_device = memory_gb * 1e9, disk_gb * 1e9, on_device
         self.tasks: dict[str, Task] = {}
+        self._in_use: Task | None = None
 
     def select(self) -> list[Selection]:
         """The images of each task. None is decoded yet."""
@@ -169,8 +173,11 @@ class TaskData(LightningDataModule):
         choices = (images.spec.augment, self.augment, usual)
         return Task(images, preprocess, next(choice for choice in choices if choice is not None))
 
-    def open(self, *splits: str) -> None:
-        """Decode or check every image of these splits, once. One message names all that are unreadable."""
+    def open(self, *splits: str, one_at_a_time: bool = False) -> None:
+        """Decode or check every image of these splits, once. One message names all that are unreadable.
+
+        With `one_at_a_time`, memory holds only the task that is in use, which is decoded again then.
+        """
         faults = []
         for task in self.tasks.values():
             for split in (split for split in splits if split not in task.stores):
@@ -178,7 +185,7 @@ class TaskData(LightningDataModule):
                 needed = len(samples) * task.preprocess.resize**2 * 3
                 from_originals = split == "train" and "resized_crop" in task.augment
                 in_memory = needed <= self._memory_left and not from_originals
-                self._memory_left -= needed * in_memory
+                self._memory_left -= needed * (in_memory and not one_at_a_time)
                 require(
                     in_memory or not self.on_device,
                     "data.on_device needs all images in memory: raise data.memory_gb, and drop resized_crop.",
@@ -186,8 +193,19 @@ class TaskData(LightningDataModule):
                 limit = 0 if from_originals else self._cache_limit
                 task.stores[split], found = open_store(samples, task.preprocess, in_memory, limit)
                 faults += found
+                if in_memory and one_at_a_time:
+                    task.stores[split] = replace(task.stores[split], decoded=None)
+                    task.on_demand.add(split)
         if faults:
             self._report(list(dict.fromkeys(faults)))
+
+    def fingerprints(self) -> dict[str, str]:
+        """By task, a hash of the images and labels that it trains and validates on. Both must be open."""
+        for task in self.tasks.values():
+            task.fingerprint = task.fingerprint or fingerprint(
+                *(task.stores[s].samples for s in ("train", "val"))
+            )
+        return {name: task.fingerprint for name, task in self.tasks.items()}
 
     def _report(self, faults: list[str]) -> None:
         report = "\n".join(faults[:20]) + (f"\nand {len(faults) - 20} more" if len(faults) > 20 else "")
@@ -210,7 +228,14 @@ class TaskData(LightningDataModule):
         return batch.to(device)  # Lightning's own walks through the batch by reflection, at every step.
 
     def _store(self, name: str, split: str) -> Store:
-        stores = self.tasks[name].stores
+        task, stores = self.tasks[name], self.tasks[name].stores
+        if split in task.on_demand and stores[split].decoded is None:
+            if self._in_use and self._in_use is not task:
+                for other in self._in_use.on_demand:
+                    self._in_use.stores[other] = replace(self._in_use.stores[other], decoded=None)
+            decoded, faults = open_store(stores[split].samples, task.preprocess, in_memory=True)
+            require(not faults, f"an image has changed during the run: {''.join(faults[:1])}")
+            stores[split], self._in_use = decoded, task
         if self.on_device:
             assert self.trainer is not None
             stores[split] = stores[split].to(self.trainer.strategy.root_device)
@@ -248,7 +273,7 @@ class TaskData(LightningDataModule):
 
     def images_at(self, name: str, split: str, indices: Tensor, device: torch.device) -> Iterator[Tensor]:
         """These images of a task's split, unaugmented, in batches of float RGB in [0, 1]."""
-        store = self.tasks[name].stores[split]
+        store = self._store(name, split)
         for batch in indices.split(self.batch_size):
             yield as_floats(centre_crop(store.pixels(batch), store.preprocess.size).to(device))
 

@@ -43,7 +43,7 @@ def _safetensors(pack: Pack, task: str, metadata: dict[str, str]) -> bytes:
     )
     state = network.get_submodule("backbone").state_dict()
     if spec.family == "factory":  # It may not take a number of classes, so the user replaces one layer.
-        name = pack.empty_backbone().classifier_name or "head"
+        name = pack.empty_backbone(task).classifier_name or "head"
         state |= {f"{name}.{key}": tensor for key, tensor in pack.task(task).head.items()}
         metadata |= {"classifier": name}
     else:

@@ -1,18 +1,22 @@
 """A pack in memory: the network of each task."""
 
 import os
+from collections.abc import Iterable
 
 import torch
 from torch import nn
 
 from packlight.errors import listing, require
+from packlight.files import user_path
 from packlight.inference.predictor import Predictor
 from packlight.inference.switcher import TaskSwitcher
 from packlight.networks.backbones import Backbone, build_backbone
 from packlight.networks.classifier import Preprocess, Standardise, classifier
 from packlight.networks.state import State, assign, snapshot, state_of
-from packlight.pack.format import read_pack
+from packlight.pack import editing
+from packlight.pack.format import is_pack, read_pack, save_pack
 from packlight.pack.records import Contents, TaskRecord
+from packlight.pack.seal import verify_seals
 from packlight.seeds import seeded
 
 
@@ -30,8 +34,8 @@ def check_fits(backbone: nn.Module, contents: Contents) -> None:
 class Pack:
     """Many tasks in one backbone. Get one from `packlight.load_pack`."""
 
-    def __init__(self, contents: Contents, allow_import: bool = False) -> None:
-        self.contents = contents
+    def __init__(self, contents: Contents, allow_import: bool = False, path: str | None = None) -> None:
+        self.contents, self.path = contents, path
         self._allow_import = allow_import
 
     @property
@@ -61,8 +65,8 @@ class Pack:
 
     def network(self, name: str) -> nn.Module:
         """A new, plain network in eval mode: float RGB in [0, 1], N x 3 x size x size, to logits."""
-        task = self.task(name)
-        backbone = self.empty_backbone().network
+        task = self.task(name).loaded()
+        backbone = self.empty_backbone(name).network
         assign(backbone, self.contents.seen_by(name))
         weight = task.head["weight"]
         head = nn.utils.skip_init(nn.Linear, weight.shape[1], weight.shape[0], dtype=weight.dtype)
@@ -72,31 +76,81 @@ class Pack:
 
     def switcher(self) -> TaskSwitcher:
         """One network for all tasks, like `network(name)` after `.select(name)`. It starts on the last."""
-        return TaskSwitcher(self.network(self.tasks[-1]), self.contents)
+        return TaskSwitcher(self.network(self.tasks[-1]), self.contents.loaded())
 
     def predictor(self, device: torch.device | str = "cpu") -> Predictor:
         """Runs batches in which every row may belong to another task. Many threads may share it."""
         backbone = self.empty_backbone().network
         assign(backbone, self.contents.weights | self.contents.shared)
-        return Predictor(backbone, self.contents, device)
+        return Predictor(backbone, self.contents.loaded(), device)
 
-    def empty_backbone(self) -> Backbone:
+    def verify(self) -> None:
+        """Check every task now. On a base, a task is otherwise checked when it is first used."""
+        verify_seals(self.contents)
+
+    def without(self, *names: str) -> "Pack":
+        """A new pack without these tasks."""
+        contents = editing.without(self.contents, names)
+        require(contents.tasks, "that would leave a pack without any task.")
+        return Pack(contents, self._allow_import)
+
+    def only(self, *names: str) -> "Pack":
+        """A new pack with only these tasks, in the order that they have here."""
+        kept = {self.task(name).name for name in names}
+        return self.without(*(name for name in self.tasks if name not in kept))
+
+    def renamed(self, name: str, new_name: str) -> "Pack":
+        """A new pack in which a task has another name."""
+        return Pack(editing.renamed(self.contents, name, new_name), self._allow_import)
+
+    def without_base(self) -> "Pack":
+        """A new pack of the tasks alone. They run again once it is merged with a pack on the same base."""
+        return Pack(editing.without_base(self.contents), self._allow_import)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the pack. It replaces an earlier pack in one step, and never another kind of file."""
+        file = user_path(path)
+        require(
+            not file.exists() or is_pack(file) or (file.is_file() and not file.stat().st_size),
+            f"{file} exists and is not a pack, so it is not replaced. Choose another name.",
+        )
+        save_pack(self.contents, file.resolve())
+
+    def empty_backbone(self, name: str | None = None) -> Backbone:
         """The pack's architecture in the pack's dtype, checked against its tensors but not filled."""
-        spec, first = self.contents.spec, self.contents.tasks[0]
+        spec, task = self.contents.spec, self.contents.tasks[0] if name is None else self.task(name)
+        self.contents.require_base()
         spec.check_import(self._allow_import)
         with seeded("pack"):  # Loading leaves the caller's random stream alone.
-            backbone = build_backbone(spec, first.preprocess.size)
+            backbone = build_backbone(spec, task.preprocess.size)
         check_fits(backbone.network, self.contents)
-        backbone.network.to(first.head["weight"].dtype)
+        backbone.network.to(task.head["weight"].dtype)
         return backbone
 
 
 def load_pack(path: str | os.PathLike[str], allow_import: bool = False) -> Pack:
-    """Read a pack and check its seals. Nothing is unpickled.
+    """Open a pack. Nothing is unpickled, and a task's seal is checked before the task is used.
 
     Args:
         path: The pack file.
         allow_import: Let the pack import the user's factory that it names as its backbone. Built-in,
             timm and torchvision architectures need no such permission.
     """
-    return Pack(read_pack(path), allow_import)
+    return Pack(read_pack(path), allow_import, os.fspath(path))
+
+
+def merge(packs: Iterable[Pack], replace: bool = False) -> Pack:
+    """A new pack with the tasks of all these, in order. They must be on the same base.
+
+    Args:
+        packs: Packs from `load_pack`, with or without their base.
+        replace: Let a later task take the place of an earlier one of the same name, which is else an error.
+    """
+    contents, labels, allowed = list[Contents](), list[str](), False
+    for number, pack in enumerate(packs, start=1):
+        # One copy of the base is enough, however many packs bring it.
+        has_one = pack.contents.base and any(not earlier.lacks_base for earlier in contents)
+        contents.append(editing.without_base(pack.contents) if has_one else pack.contents)
+        labels.append(pack.path or f"pack {number}")
+        allowed |= pack._allow_import
+    return Pack(editing.merged(contents, labels, replace), allowed)

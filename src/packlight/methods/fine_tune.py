@@ -4,14 +4,21 @@ from contextlib import nullcontext
 
 from torch import Tensor, nn
 
+from packlight.errors import require
 from packlight.methods.sequence import SequenceModule
 from packlight.networks.state import evaluating
+from packlight.packnet.ownership import MAX_TASKS
 from packlight.training.schedule import Phase
-from packlight.training.sequence_settings import PACKNET_ONLY
+from packlight.training.sequence_settings import PACKNET_ONLY, SequenceSettings
+from packlight.training.settings import Context
 
 
 class FineTune(SequenceModule):
     """Trains the whole backbone on each task in turn, with no protection for earlier tasks."""
+
+    def resolve(self, context: Context) -> SequenceSettings:
+        require(len(context.classes) <= MAX_TASKS, f"a baseline trains at most {MAX_TASKS} tasks.")
+        return super().resolve(context)
 
     def plan(self) -> list[Phase]:
         lr_scale = 0.1 if self.settings.pretrained else 1.0

@@ -10,14 +10,18 @@ from torch import Tensor, nn
 from packlight.errors import PacklightError, require
 from packlight.inference.pack import Pack
 from packlight.methods.sequence import SequenceModule
+from packlight.pack.editing import without
 from packlight.pack.ledger import Ledger
 from packlight.pack.records import Contents
 from packlight.packnet.ownership import other_parameters, prunable_weights
 from packlight.packnet.pruning import first_starved, task_ratios
 from packlight.seeds import seeded
+from packlight.training import journal
+from packlight.training.callbacks.heads import OneLiveHead
 from packlight.training.callbacks.packing import GradientMasks, NormFreezing, Ownership
 from packlight.training.callbacks.pruning import Pruning
 from packlight.training.callbacks.teachers import Teachers, UnprunedNetwork
+from packlight.training.callbacks.updating import ScoresBeforeUpdate
 from packlight.training.schedule import Phase
 from packlight.training.scoring import Network
 from packlight.training.sequence_settings import PackNetSettings, resolve_packnet
@@ -32,7 +36,8 @@ class PackNetTask(SequenceModule):
     settings: PackNetSettings
 
     def resolve(self, context: Context) -> PackNetSettings:
-        return resolve_packnet(self.arguments, self.open_origin(self.arguments.pack, context), context)
+        given = self.arguments
+        return resolve_packnet(given, self.open_origin(given.pack, context, given.update or ()), context)
 
     def plan(self) -> list[Phase]:
         settings, ratios, phases = self.settings, self._share_out(), []
@@ -79,8 +84,16 @@ class PackNetTask(SequenceModule):
             self.ledger.keep_as_base()
             for weight in self.ledger.weights().values():  # Before DDP wraps them, so it never sends them.
                 weight.requires_grad_(False)
+        self._extras: list[Callback] = []
         if old_pack and settings.adds_to_pack:
-            self.ledger.continue_from(old_pack.contents)
+            kept = old_pack.contents
+            if settings.update:
+                kept, old = without(kept, settings.update), Pack(kept, allow_import=True)
+                self._extras.append(ScoresBeforeUpdate(old, list(settings.update), self.record))
+            self.ledger.continue_from(kept)
+        if settings.base and len(settings.pack_order) > journal.LONG:
+            self.journal = journal.Journal(self.ledger, self.record, self.progress, self.fixed_entries)
+            self._extras.append(OneLiveHead(self.heads, self.multihead, self.progress))
         own_teachers = [task for task, entry in settings.teachers.items() if entry.teacher == SELF]
         self._unpruned = UnprunedNetwork(self.ledger, self.packed_task, own_teachers)
         self.distillations = Teachers(self.multihead, self.progress)
@@ -111,7 +124,10 @@ class PackNetTask(SequenceModule):
     def method_callbacks(self) -> list[Callback]:
         ledger, progress, settings = self.ledger, self.progress, self.settings
         return [
-            Ownership(ledger, self.packed_task, set(filter(settings.shares_state, settings.tasks))),
+            *self._extras,
+            Ownership(
+                ledger, self.packed_task, set(filter(settings.shares_state, settings.tasks)), self.journal
+            ),
             Pruning(
                 ledger,
                 progress,
@@ -166,13 +182,21 @@ class PackNetTask(SequenceModule):
         return self.ledger.closed_layers()
 
     def network(self, task: str) -> Network:
-        if all(task != sealed.name for sealed in self.ledger.tasks):
+        if all(task != sealed.name for sealed in reversed(self.ledger.tasks)):
             return super().network(task)
         # This run has built the same backbone already, so importing it needs no further permission.
         return Pack(self.ledger.contents(), allow_import=True).network(task).to(self.device)
 
     def contents(self, task: str) -> Contents:
-        return self.ledger.contents()
+        contents, places = (
+            self.ledger.contents(),
+            {name: n for n, name in enumerate(self.settings.pack_order)},
+        )
+        # On a base, an updated task goes back to the place that it had.
+        in_order = (
+            sorted(contents.tasks, key=lambda task: places[task.name]) if contents.base else contents.tasks
+        )
+        return replace(contents, tasks=in_order)
 
     def findings(self) -> dict[str, Any]:
         latest = {row["task"]: row for row in self.record.epochs if "train_task" in row}
@@ -192,4 +216,12 @@ class PackNetTask(SequenceModule):
             "masks": settings.masks or None,
             "prune_steps": settings.prune_steps if settings.prune_steps > 1 else None,
             "accuracy_budget": settings.accuracy_budget,
+            "update": settings.update or None,
         }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if self.settings.base:  # Either side may have one live head. The others are sealed, or untouched.
+            state, live = checkpoint["state_dict"], self.heads.state_dict(prefix="heads.")
+            others = {key: tensor for key, tensor in state.items() if not key.startswith("heads.")}
+            checkpoint["state_dict"] = others | {key: state.get(key, tensor) for key, tensor in live.items()}

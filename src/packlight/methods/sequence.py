@@ -1,6 +1,7 @@
 """What PackNet and its baselines share: their arguments, and the network that a sequence starts from."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from lightning.pytorch import Callback
@@ -52,6 +53,7 @@ class SequenceModule(TaskModule):
         teachers: list[DistillationSettings] | None = None,
         pretrained_head: bool = False,
         pack: str | None = None,
+        update: list[str] | None = None,
         allow_import: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -90,6 +92,7 @@ class SequenceModule(TaskModule):
             pretrained_head: The first task is the one that the pretrained network was trained on. It keeps
                 that network's head, and skips its training phase.
             pack: An existing pack to add these tasks to. It stays as it is, and a new one is written.
+            update: Tasks of that pack to train again, on the images that data.tasks gives for them.
             allow_import: Let that pack import the factory that it names as its backbone.
         """
         super().__init__(**kwargs)
@@ -113,7 +116,7 @@ class SequenceModule(TaskModule):
     def resolve(self, context: Context) -> SequenceSettings:
         return resolve_sequence(self.arguments, self.open_origin(self.arguments.pack, context), context)
 
-    def open_origin(self, path: str | None, context: Context) -> Origin | None:
+    def open_origin(self, path: str | None, context: Context, updated: Sequence[str] = ()) -> Origin | None:
         """The pack that the run adds to. A checkpoint knows enough of it, and then it is not read."""
         if path is None:
             return None
@@ -121,7 +124,7 @@ class SequenceModule(TaskModule):
         if saved and saved["path"] == str(user_path(path)):
             return Origin.from_dict(saved)
         self._old_pack = load_pack(path)
-        return Origin.of(self._old_pack, str(user_path(path)))
+        return Origin.of(self._old_pack, str(user_path(path)), updated)
 
     def build(self, training: bool) -> tuple[Backbone, Preprocess]:
         return super().build(training and self.settings.origin is None)  # A pack brings its own weights.
@@ -213,6 +216,5 @@ class SequenceModule(TaskModule):
         switches["norm_lr"] = "given" if Gains.part in settings.adam_rates and not settings.base else None
         return {**switches, **super().identity(), "pack": settings.origin and settings.origin.seal}
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint["packlight"]["origin"] = self.settings.origin and self.settings.origin.to_dict()
+    def fixed_entries(self) -> dict[str, Any]:
+        return {**super().fixed_entries(), "origin": self.settings.origin and self.settings.origin.to_dict()}

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,67 +14,100 @@ from safetensors.torch import save
 from torch import Tensor
 
 from packlight.adapters import ADAPTERS
-from packlight.errors import BrokenSealError, PacklightError, require
+from packlight.errors import BrokenSealError, PacklightError, listing, require
 from packlight.files import user_path, write_atomically
 from packlight.networks.backbones import BackboneSpec
 from packlight.networks.classifier import Preprocess
 from packlight.networks.state import State
 from packlight.pack.records import Contents, TaskRecord
-from packlight.pack.seal import verify_seals
+from packlight.pack.seal import reseal_on_base, verify_base, verify_chain
+from packlight.pack.stored import HEAD, Source, StoredTask, encoded
 from packlight.packnet.bits import from_bit_planes, to_bit_planes
-from packlight.packnet.ownership import FREE, MAX_TASKS, total_by_owner
+from packlight.packnet.ownership import FREE, MAX_TASKS, total_by_owner, uniform_owners
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_HEADER_BYTES = 64 << 20
 
 
 def save_pack(contents: Contents, path: Path) -> None:
-    """Write sealed contents atomically. Equal contents give equal bytes."""
-    count = len(contents.tasks)
-    # A task still in training is left out, and its weights are free.
-    owners = {key: layer.masked_fill(layer > count, FREE) for key, layer in contents.owners.items()}
-    codes = [owner for owner, weights in enumerate(total_by_owner(owners, count)) if weights]
-    tensors = {f"shared/{key}": tensor for key, tensor in contents.shared.items()}
-    for key, weight in contents.weights.items():
-        tensors[f"weights/{key}"] = weight if contents.base else weight.masked_fill(owners[key] == FREE, 0)
-        tensors[f"owners/{key}"] = to_bit_planes(owners[key], codes)
-    for number, task in enumerate(contents.tasks, start=1):
-        tensors |= {f"head{number}/{key}": tensor for key, tensor in task.head.items()}
-        for kind, stored in task.adapters():
-            tensors |= {f"{kind.part}{number}/{key}": tensor for key, tensor in stored.items()}
+    """Write sealed contents atomically, one task at a time. Equal contents give equal bytes."""
+    tensors, codes = _backbone_tensors(contents)
+    tasks = [encoded(task) for task in contents.tasks]
     manifest = json.dumps(
         {
             "format_version": FORMAT_VERSION,
             "backbone": asdict(contents.spec),
             "base": contents.base,
+            "base_seal": contents.base_seal,
             "layers": list(contents.weights),
             "owner_codes": codes,
-            "tasks": [{**t.description(), "seal": t.seal, "results": t.results} for t in contents.tasks],
+            "tasks": [
+                {**task.entry(), "parts": list(sizes)}
+                for task, (sizes, _) in zip(contents.tasks, tasks, strict=True)
+            ],
         }
     )
-    tensors = {key: tensor.contiguous() for key, tensor in tensors.items()}
-    content = save({**tensors, "checksum": _checksum(manifest)}, metadata={"packlight": manifest})
+    # The library writes a file only from tensors that are all in memory, so the tasks are appended to one.
+    start = memoryview(save({**tensors, "checksum": _checksum(manifest)}, metadata={"packlight": manifest}))
+    data = start[8 + int.from_bytes(start[:8], "little") :]
+    header, end = json.loads(bytes(start[8 : len(start) - len(data)])), len(data)
+    for number, (sizes, _) in enumerate(tasks, start=1):
+        for part, size in sizes.items():
+            header[f"task{number}/{part}"] = {
+                "dtype": "U8",
+                "shape": [size],
+                "data_offsets": [end, end + size],
+            }
+            end += size
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
     require(
-        int.from_bytes(content[:8], "little") <= MAX_HEADER_BYTES,
+        len(text) <= MAX_HEADER_BYTES,
         f"cannot write {path}: its header would pass the limit of {MAX_HEADER_BYTES >> 20} MiB.",
     )
-    write_atomically(path, content)
+
+    def chunks() -> Iterator[bytes | memoryview]:
+        yield from (len(text).to_bytes(8, "little"), text, data)
+        for _, content in tasks:
+            yield from content().values()
+
+    write_atomically(path, chunks())
 
 
-def read_pack(path: str | os.PathLike[str]) -> Contents:
-    """Read a pack and check its seals. Nothing is unpickled."""
+def _backbone_tensors(contents: Contents) -> tuple[State, list[int]]:
+    tensors, count = {f"shared/{key}": tensor for key, tensor in contents.shared.items()}, len(contents.tasks)
+    # A task still in training is left out, and its weights are free.
+    owners = {} if contents.base else {k: o.masked_fill(o > count, FREE) for k, o in contents.owners.items()}
+    codes = [owner for owner, weights in enumerate(total_by_owner(owners, count)) if weights]
+    for key, weight in contents.weights.items():
+        tensors[f"weights/{key}"] = weight.masked_fill(owners[key] == FREE, 0) if owners else weight
+    tensors |= {f"owners/{key}": to_bit_planes(layer, codes) for key, layer in owners.items()}
+    return {key: tensor.contiguous() for key, tensor in tensors.items()}, codes
+
+
+def read_pack(path: str | os.PathLike[str], keep_open: bool = True) -> Contents:
+    """Read a pack and check its seals. Nothing is unpickled.
+
+    On a base, each of several tasks is read and checked only when it is used. Without `keep_open` that
+    goes for a single one too, and the file must then stay where it is.
+    """
     file = user_path(path)
     try:
-        contents = _read(file)
-        verify_seals(contents)
+        contents, version = _read(file, keep_open)
+        if version < 3 or not contents.base:
+            verify_chain(contents)
+        else:
+            verify_base(contents)
     except OSError as error:
         hint = " A run's pack is the pack.safetensors inside it." if file.is_dir() else ""
         raise PacklightError(f"cannot read the pack {file}: {error.strerror or error}.{hint}") from None
     except BrokenSealError as error:
-        raise BrokenSealError(f"{file} is damaged: {error}") from None
+        raise BrokenSealError(
+            str(error) if str(file) in str(error) else f"{file} is damaged: {error}"
+        ) from None
     except (SafetensorError, LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
         raise PacklightError(f"{file} is damaged or is not a pack: {error}") from None
-    return contents
+    return reseal_on_base(contents) if contents.base and version < 3 else contents
 
 
 def is_pack(path: Path) -> bool:
@@ -85,17 +119,45 @@ def is_pack(path: Path) -> bool:
         return False
 
 
-def _read(path: Path) -> Contents:
-    with path.open("rb") as raw:
-        start = raw.read(9)
+def _read(path: Path, keep_open: bool) -> tuple[Contents, int]:
+    source = Source(path, keep_open)
+    start = source.read((0, 9))
+    length = int.from_bytes(start[:8], "little")
     require(
         start[8:] == b"{",
         f"{path} is not a pack: it is not a safetensors file. A run's pack is its pack.safetensors.",
     )
     require(
-        int.from_bytes(start[:8], "little") <= MAX_HEADER_BYTES,
+        length <= MAX_HEADER_BYTES,
         f"{path} is damaged or is not a pack: its header passes the limit of {MAX_HEADER_BYTES >> 20} MiB.",
     )
+    manifest, groups = _manifest_and_tensors(path)
+    version, base, entries = manifest["format_version"], manifest.get("base", False), manifest["tasks"]
+    if (
+        not entries
+        or (len(entries) > MAX_TASKS and not base)
+        or max(manifest["owner_codes"], default=0) > len(entries)
+    ):
+        raise ValueError("its tasks and owners disagree")
+    weights, base_seal = (
+        {key: groups["weights"][key] for key in manifest["layers"]},
+        manifest.get("base_seal", ""),
+    )
+    owners = uniform_owners(weights, FREE)
+    for key, weight in () if base else weights.items():
+        owners[key] = from_bit_planes(groups["owners"][key], manifest["owner_codes"], weight.shape)
+    if version < 3:
+        tasks = [_format_2_task(entry, number, groups) for number, entry in enumerate(entries, start=1)]
+    else:
+        tasks = _stored_tasks(entries, source, length, base_seal)
+        if not base or (keep_open and len(tasks) == 1):
+            tasks = [task.loaded() for task in tasks]
+    spec, shared = BackboneSpec(**manifest["backbone"]), groups.get("shared", {})
+    return Contents(spec, weights, owners, shared, tasks, base, base_seal), version
+
+
+def _manifest_and_tensors(path: Path) -> tuple[dict[str, Any], dict[str, State]]:
+    """The manifest, and by their prefix all tensors but the parts of format 3's tasks."""
     groups: dict[str, State] = {}
     with safe_open(path, "pt") as file:
         text = (file.metadata() or {}).get("packlight", "")
@@ -110,36 +172,34 @@ def _read(path: Path) -> Contents:
             torch.equal(file.get_tensor("checksum"), _checksum(text)),
             f"{path} is damaged: its manifest does not match its checksum.",
         )
-        for name in file.keys():  # noqa: SIM118  Not a dict.
+        for name in (name for name in file.keys() if not name.startswith("task")):  # noqa: SIM118  Not a dict.
             group, _, key = name.partition("/")
             # A copy, or the checked tensor would change with the memory-mapped file.
             groups.setdefault(group, {})[key] = file.get_tensor(name).clone()
-    return _assemble(manifest, groups)
+    return manifest, groups
 
 
-def _assemble(manifest: dict[str, Any], groups: dict[str, State]) -> Contents:
-    count = len(manifest["tasks"])
-    if not 0 < count <= MAX_TASKS or max(manifest["owner_codes"], default=0) > count:
-        raise ValueError("its tasks and owners disagree")
-    weights = {key: groups["weights"][key] for key in manifest["layers"]}
-    owners = {
-        key: from_bit_planes(groups["owners"][key], manifest["owner_codes"], weight.shape)
-        for key, weight in weights.items()
-    }
-    tasks = [
-        TaskRecord(
-            task["name"],
-            task["classes"],
-            Preprocess.from_dict(task["preprocess"]),
-            groups[f"head{n}"],
-            {part: groups.get(f"{part}{n}", {}) for part in ADAPTERS},
-            task["seal"],
-            task["results"],
+def _stored_tasks(
+    entries: list[dict[str, Any]], source: Source, length: int, base_seal: str
+) -> list[TaskRecord]:
+    header, tasks = json.loads(source.read((8, length))), list[TaskRecord]()
+    for number, entry in enumerate(entries, start=1):
+        unknown = [part for part in entry["parts"] if part != HEAD and part not in ADAPTERS]
+        require(
+            not unknown,
+            f"task {entry['name']!r} in {source.path} has the part {listing(unknown)}, which this packlight "
+            "does not know. Upgrade packlight.",
         )
-        for n, task in enumerate(manifest["tasks"], start=1)
-    ]
-    spec, shared = BackboneSpec(**manifest["backbone"]), groups.get("shared", {})
-    return Contents(spec, weights, owners, shared, tasks, manifest.get("base", False))  # Format 1 has none.
+        offsets = {part: header[f"task{number}/{part}"]["data_offsets"] for part in entry["parts"]}
+        spans = {part: (8 + length + first, end - first) for part, (first, end) in offsets.items()}
+        tasks.append(StoredTask(entry, source, spans, base_seal))
+    return tasks
+
+
+def _format_2_task(entry: dict[str, Any], number: int, groups: dict[str, State]) -> TaskRecord:
+    parts = {part: groups.get(f"{part}{number}", {}) for part in ADAPTERS}
+    described = (entry["name"], entry["classes"], Preprocess.from_dict(entry["preprocess"]))
+    return TaskRecord(*described, groups[f"head{number}"], parts, entry["seal"], entry["results"])
 
 
 def _checksum(manifest: str) -> Tensor:

@@ -12,7 +12,16 @@ from packlight.errors import BrokenSealError, listing
 from packlight.networks.backbones import BackboneSpec
 from packlight.networks.state import State, assign, snapshot, state_of
 from packlight.pack.records import Contents, TaskRecord
-from packlight.pack.seal import compute_seals, verify_seals
+from packlight.pack.seal import (
+    backbone_seal,
+    chained,
+    compute_seals,
+    reseal_on_base,
+    seal_on_base,
+    verify_base,
+    verify_chain,
+    verify_seals,
+)
 from packlight.packnet.masks import WeightMasks
 from packlight.packnet.ownership import FREE, prunable_weights, uniform_owners
 from packlight.packnet.pruning import pruned_count, smallest
@@ -36,12 +45,12 @@ class Ledger:
         self.owners = uniform_owners(self.weights(), FREE)
         self.shared: State = {}
         self.tasks: list[TaskRecord] = []
-        self.prunings, self.base = 0, False
+        self.prunings, self.base, self._base_seal = 0, False, ""
 
     @property
     def current(self) -> int:
-        """The owner number of the task in training."""
-        return len(self.tasks) + 1
+        """The owner number of the task in training. On a base it owns nothing, and any number serves."""
+        return 1 if self.base else len(self.tasks) + 1
 
     def weights(self) -> State:
         """The live weights that have owner maps."""
@@ -50,11 +59,12 @@ class Ledger:
     def keep_as_base(self) -> None:
         """Make the backbone, as it is now, a base that every task runs on and none may change."""
         self.base, self.shared = True, self._unprunable()
+        self._base_seal = backbone_seal(self.contents())
 
     def continue_from(self, contents: Contents) -> None:
         """Take over a pack's tasks, and put all its weights into the backbone, whoever sees them."""
         assign(self.backbone, contents.weights)
-        self.base = contents.base
+        self.base, self._base_seal = contents.base, contents.base_seal
         self.owners, self.shared, self.tasks = contents.owners, contents.shared, list(contents.tasks)
 
     def open_task(self, inherit_state: bool) -> None:
@@ -108,35 +118,50 @@ class Ledger:
     def seal_task(self, task: TaskRecord) -> None:
         """Finish the current task, with what its adapters have learnt."""
         contents = self.recorded(task)
-        contents.tasks[-1].seal = compute_seals(contents)[-1]
+        last = contents.tasks[-1]
+        last.seal = seal_on_base(last, self._base_seal) if self.base else compute_seals(contents)[-1]
         self.shared, self.tasks = contents.shared, contents.tasks
 
     def verify(self, state_is_shared: bool) -> None:
         """Raise `BrokenSealError` if training has changed anything that a finished task runs on."""
-        if not self.tasks:
-            return
-        verify_seals(self.contents())
-        if state_is_shared and (moved := Gains({}).stored(self.backbone, self.shared)):
+        if self.base:  # Training cannot reach the tasks' own tensors, which are copies.
+            verify_base(self.contents())
+        elif self.tasks:
+            verify_seals(self.contents())
+        if state_is_shared and self.tasks and (moved := Gains({}).stored(self.backbone, self.shared)):
             raise BrokenSealError(
                 f"the seal of task {self.tasks[0].name!r} is broken: {listing(moved, 3)} changed under "
                 "norm: frozen. If the backbone updates these itself, use norm: per_task."
             )
 
+    def verify_all(self) -> None:
+        """Check every task, as after loading a checkpoint."""
+        if self.base and not self._base_seal:  # The checkpoint is of format 2.
+            verify_chain(self.contents())
+            resealed = reseal_on_base(self.contents())
+            self.tasks, self._base_seal = resealed.tasks, resealed.base_seal
+        elif self.base or self.tasks:
+            verify_seals(self.contents())
+
     def contents(self) -> Contents:
         """The pack as it stands. On the CPU its weights are the live ones, not copies."""
         weights = {key: weight.detach().cpu() for key, weight in self.weights().items()}
-        return Contents(self.spec, weights, self.owners, self.shared, self.tasks, self.base)
+        return Contents(self.spec, weights, self.owners, self.shared, self.tasks, self.base, self._base_seal)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, with_tasks: bool = True) -> dict[str, Any]:
         return {
             "owners": self.owners,
             "shared": self.shared,
-            "tasks": [task.to_dict() for task in self.tasks],
+            "base_seal": self._base_seal,
+            "tasks": [task.to_dict() for task in self.tasks] if with_tasks else [],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.owners, self.shared = snapshot(state["owners"]), snapshot(state["shared"])
-        self.tasks = [TaskRecord.from_dict(task) for task in state["tasks"]]
+        self.tasks = [
+            TaskRecord.from_dict(task) if isinstance(task, dict) else task for task in state["tasks"]
+        ]
+        self._base_seal = state.get("base_seal", "")
 
     def _unprunable(self) -> State:
         return snapshot({key: t for key, t in state_of(self.backbone).items() if key not in self.owners})
@@ -148,6 +173,4 @@ def whole_pack(
     """A pack whose tasks all run on the whole backbone as it is now. The first owns every weight."""
     ledger = Ledger(spec, backbone, [], frozen)
     ledger.open_task(inherit_state=False)
-    contents = replace(ledger.recorded(tasks[0]), tasks=tasks)
-    seals = compute_seals(contents)
-    return replace(contents, tasks=[replace(t, seal=seal) for t, seal in zip(tasks, seals, strict=True)])
+    return chained(replace(ledger.recorded(tasks[0]), tasks=tasks))

@@ -1,13 +1,14 @@
 """What a pack holds, as plain data: one record for each task, and the backbone that they share."""
 
+import copy
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 
 from packlight.adapters import ADAPTERS, Adapter
-from packlight.errors import PacklightError, listing
+from packlight.errors import PacklightError, listing, require
 from packlight.networks.backbones import BackboneSpec
 from packlight.networks.classifier import Preprocess
 from packlight.networks.state import State
@@ -25,23 +26,37 @@ class TaskRecord:
     parts: dict[str, State] = field(default_factory=dict)  # What its adapters stored, by `Adapter.part`.
     seal: str = ""
     results: dict[str, Any] = field(default_factory=dict)
+    resealed: str = ""  # For a task on a base from format 2: what checks it now. Its `seal` stays its name.
+
+    def loaded(self) -> "TaskRecord":
+        """The record with its tensors in memory."""
+        return self
+
+    def renamed(self, name: str) -> "TaskRecord":
+        return replace(self, name=name, results=copy.deepcopy(self.results))
 
     def adapters(self) -> Iterator[tuple[type[Adapter], State]]:
         """Each kind of adapter that has stored anything for this task, with those tensors."""
-        return ((kind, self.parts[part]) for part, kind in ADAPTERS.items() if self.parts.get(part))
+        parts = self.parts
+        return ((kind, parts[part]) for part, kind in ADAPTERS.items() if parts.get(part))
 
     def masked_weights(self) -> dict[str, int]:
         """How many weights the task switches off, in each layer in which it does."""
         return {key: n for kind, stored in self.adapters() for key, n in kind.masked_weights(stored).items()}
 
     def description(self) -> dict[str, Any]:
-        """What gives the logits their meaning, and so is sealed with the weights."""
+        """What gives the logits their meaning."""
         return {"name": self.name, "classes": self.classes, "preprocess": asdict(self.preprocess)}
+
+    def entry(self) -> dict[str, Any]:
+        """All but its tensors."""
+        resealed = {"resealed": self.resealed} if self.resealed else {}
+        return {**self.description(), "seal": self.seal, **resealed, "results": self.results}
 
     def to_dict(self) -> dict[str, Any]:
         """The record as a checkpoint holds it."""
-        parts = {kind.sealed_as: stored for kind, stored in self.adapters()}
-        return {**self.description(), "head": self.head, "seal": self.seal, "results": self.results, **parts}
+        task = self.loaded()
+        return {**task.entry(), "head": task.head, **{kind.sealed_as: own for kind, own in task.adapters()}}
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "TaskRecord":
@@ -50,7 +65,7 @@ class TaskRecord:
         name, classes, head, seal, results = (
             fields[k] for k in ("name", "classes", "head", "seal", "results")
         )
-        return cls(name, classes, preprocess, head, parts, seal, results)
+        return cls(name, classes, preprocess, head, parts, seal, results, fields.get("resealed", ""))
 
     def __getattr__(self, name: str) -> State:
         """An adapter's tensors, under the name that they are sealed as."""
@@ -70,6 +85,16 @@ class Contents:
     shared: State  # All other tensors, as the base had them or the first task left them.
     tasks: list[TaskRecord]
     base: bool = False  # Whether the weights are a pretrained base. All tasks run on it, and none owns any.
+    base_seal: str = ""
+
+    @property
+    def lacks_base(self) -> bool:
+        """Whether it holds only tasks, to be merged into a pack that has their base."""
+        return self.base and not (self.weights or self.shared)
+
+    def loaded(self) -> "Contents":
+        """The same, with every task in memory."""
+        return replace(self, tasks=[task.loaded() for task in self.tasks])
 
     def number(self, name: str) -> int:
         """The task's number in the owner maps, from 1."""
@@ -85,6 +110,7 @@ class Contents:
         A tensor that the task sees unchanged is the pack's own, and not a copy.
         """
         number = self.number(name)
+        self.require_base()
         state = {
             key: self._visible(key, number) if key in self.weights else self.shared[key]
             for key in ([*self.weights, *self.shared] if keys is None else keys)
@@ -92,6 +118,13 @@ class Contents:
         for kind, stored in self.tasks[number - 1].adapters():
             state = kind.adapted(state, stored)
         return state
+
+    def require_base(self) -> None:
+        require(
+            not self.lacks_base,
+            f"this file holds tasks without their base, {self.spec.name!r}. Join it to a pack on that base "
+            "with `packlight merge`.",
+        )
 
     def _visible(self, key: str, number: int) -> Tensor:
         weight, owners = self.weights[key], self.owners[key]

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import defaultdict
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,15 @@ from torch import Tensor
 
 from packlight.errors import BrokenSealError
 from packlight.networks.state import State
-from packlight.pack.records import Contents
+from packlight.pack.records import Contents, TaskRecord
 from packlight.packnet.ownership import FREE
 
 _CHUNK = 1 << 20
 
 
-def compute_seals(contents: Contents) -> list[str]:
-    """One seal a task. Each covers the one before, because a task runs on earlier tasks' weights too."""
-    owned = {key: _digests_by_owner(weight, contents.owners[key]) for key, weight in contents.weights.items()}
-    seal = _digest(
+def backbone_seal(contents: Contents) -> str:
+    """Covers all that no task owns. On a base, every task is sealed against it and nothing else."""
+    return _digest(
         {
             "backbone": asdict(contents.spec),
             "layout": {key: _layout(weight) for key, weight in contents.weights.items()},
@@ -29,6 +28,37 @@ def compute_seals(contents: Contents) -> list[str]:
             **({"base": _digests(contents.weights)} if contents.base else {}),
         }
     )
+
+
+def seal_on_base(task: TaskRecord, base_seal: str) -> str:
+    """It leaves out the name, so that it survives every edit of the pack."""
+    parts = {kind.part: _digests(stored) for kind, stored in task.adapters()}
+    meaning = {key: value for key, value in task.description().items() if key != "name"}
+    return _digest({"base": base_seal, **meaning, "parts": {"head": _digests(task.head), **parts}})
+
+
+def verify_on_base(task: TaskRecord, base_seal: str) -> None:
+    if seal_on_base(task, base_seal) != (task.resealed or task.seal):
+        raise _broken(task)
+
+
+def verify_base(contents: Contents) -> None:
+    """Raise `BrokenSealError` if the base is not the one that the tasks were sealed against."""
+    if not contents.lacks_base and backbone_seal(contents) != contents.base_seal:
+        raise _broken(contents.tasks[0]) if contents.tasks else BrokenSealError("the base has changed.")
+
+
+def reseal_on_base(contents: Contents) -> Contents:
+    """From format 2, where tasks on a base were chained too."""
+    base_seal = backbone_seal(contents)
+    tasks = [replace(task, resealed=seal_on_base(task, base_seal)) for task in contents.tasks]
+    return replace(contents, tasks=tasks, base_seal=base_seal)
+
+
+def compute_seals(contents: Contents) -> list[str]:
+    """The chain of a shared-out pack. Each seal covers the one before, whose weights its task runs on."""
+    owned = {key: _digests_by_owner(weight, contents.owners[key]) for key, weight in contents.weights.items()}
+    seal = backbone_seal(contents)
     seals = []
     for number, task in enumerate(contents.tasks, start=1):
         weights = {key: by_owner[number] for key, by_owner in owned.items() if number in by_owner}
@@ -39,11 +69,30 @@ def compute_seals(contents: Contents) -> list[str]:
     return seals
 
 
-def verify_seals(contents: Contents) -> None:
-    """Raise `BrokenSealError` for the first task that is not as it was sealed."""
+def chained(contents: Contents) -> Contents:
+    """A shared-out pack, with its chain of seals made anew."""
+    sealed = zip(contents.tasks, compute_seals(contents), strict=True)
+    return replace(contents, tasks=[replace(task, seal=seal) for task, seal in sealed])
+
+
+def verify_chain(contents: Contents) -> None:
     for task, seal in zip(contents.tasks, compute_seals(contents), strict=True):
         if task.seal != seal:
-            raise BrokenSealError(f"the seal of task {task.name!r} is broken: its network has changed.")
+            raise _broken(task)
+
+
+def verify_seals(contents: Contents) -> None:
+    """Raise `BrokenSealError` for the first task that is not as it was sealed."""
+    if not contents.base:
+        verify_chain(contents)
+        return
+    verify_base(contents)
+    for task in contents.tasks:
+        verify_on_base(task.loaded(), contents.base_seal)
+
+
+def _broken(task: TaskRecord) -> BrokenSealError:
+    return BrokenSealError(f"the seal of task {task.name!r} is broken: its network has changed.")
 
 
 def raw_bytes(tensor: Tensor) -> np.ndarray:

@@ -10,9 +10,11 @@ from packlight.packnet.ownership import count_by_owner
 from packlight.report.record import weight_totals
 from packlight.report.text import printable, table
 
+_MOST_COLUMNS = 32  # For more tasks, only --json lists them by layer.
+
 
 def describe(pack: Pack, stored_bytes: int) -> dict[str, Any]:
-    """Tasks, ownership and sizes. The seals are sound, or the pack would not have loaded."""
+    """Tasks, ownership and sizes. Every task is read, so every seal is checked."""
     contents = pack.contents
     layers = {key: count_by_owner(owners, len(pack.tasks)) for key, owners in contents.owners.items()}
     masked = [task.masked_weights() for task in contents.tasks]
@@ -31,6 +33,7 @@ def describe(pack: Pack, stored_bytes: int) -> dict[str, Any]:
     backbone_bytes = _bytes(contents.weights) + _bytes(contents.shared)
     return {
         "backbone": asdict(contents.spec),
+        **({"base_seal": contents.base_seal, "lacks_base": contents.lacks_base} if contents.base else {}),
         "tasks": tasks,
         "weights": weight_totals(total, sum(task["weights_owned"] for task in tasks.values()), contents.base),
         "layers": {
@@ -72,9 +75,13 @@ def as_text(found: dict[str, Any]) -> str:
         ["layer", "weights", rest, *tasks],
         [[key, layer["total"], layer[rest], *layer[counted]] for key, layer in found["layers"].items()],
     )
+    name = printable(found["backbone"]["name"])
+    opening = f"{name} with {len(tasks)} task(s). Every seal holds.\n\n{by_task}\n\n"
+    if found.get("lacks_base"):
+        return f"{opening}The base is left out. Merge this file with a pack on {found['base_seal'][:12]}."
+    layers = f"Weights {counted}, by layer:\n{by_layer}\n\n" if len(tasks) <= _MOST_COLUMNS else ""
     return (
-        f"{printable(found['backbone']['name'])} with {len(tasks)} task(s). Every seal holds.\n\n"
-        f"{by_task}\n\nWeights {counted}, by layer:\n{by_layer}\n\n"
+        f"{opening}{layers}"
         f"{weights[rest]:,} of {weights['total']:,} weights are {said}. The pack takes "
         f"{found['stored_bytes'] / 1e6:,.2f} MB, and separate networks "
         f"{found['separate_networks_bytes'] / 1e6:,.2f} MB."

@@ -2,15 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import accumulate
+from operator import or_
 from statistics import fmean
 from typing import Any
 
 RESULTS_VERSION = 2
+_BY_TASK = ("tasks", "matrix", "confusion")
+_MOST_FILLED = 255  # With more rows, the accuracy matrix holds only what was measured.
 
 
 @dataclass
 class Record:
-    """Accuracies by task, every task's top-1 after every task, and one row for each epoch."""
+    """Accuracies by task, the top-1s measured after each task, and one row for each epoch."""
 
     tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
     matrix: dict[str, dict[str, float]] = field(default_factory=dict)
@@ -26,6 +30,10 @@ class Record:
     def note(self, task: str, **values: Any) -> None:
         self.tasks.setdefault(task, {}).update(values)
 
+    def for_pack(self, task: str) -> dict[str, Any]:
+        """The results that stay with a task, which say nothing of a task that it replaced."""
+        return {key: value for key, value in self.tasks.get(task, {}).items() if key != "before_update"}
+
     def seconds_by_task(self) -> dict[str, float]:
         seconds: dict[str, float] = {}
         for row in self.epochs:
@@ -36,8 +44,21 @@ class Record:
         """The mean change in top-1 of earlier tasks, from their own end to the end of the latest one."""
         if len(self.matrix) < 2:
             return None
-        *earlier, latest = self.matrix
-        return fmean(self.matrix[latest][task] - self.matrix[task][task] for task in earlier)
+        latest = {task: top1 for row in self.matrix.values() for task, top1 in row.items()}
+        return fmean(latest[task] - self.matrix[task][task] for task in list(self.matrix)[:-1])
+
+    def accuracy_matrix(self) -> dict[str, dict[str, float]]:
+        """Each task's top-1 after each task. A sealed one that was not measured again keeps its score."""
+        if len(self.matrix) > _MOST_FILLED:
+            return self.matrix
+        return dict(zip(self.matrix, accumulate(self.matrix.values(), or_), strict=True))
+
+    def part(self, tasks: list[str], first_epoch: int) -> dict[str, Any]:
+        """What was measured of these tasks, and the rows from this epoch on. See `join_records`."""
+        by_task = {
+            key: {t: getattr(self, key)[t] for t in tasks if t in getattr(self, key)} for key in _BY_TASK
+        }
+        return {**by_task, "epochs": self.epochs[first_epoch:]}
 
     def results(self, pack_file: Callable[[str], str]) -> dict[str, Any]:
         """What results.json says of the finished tasks and of the weights."""
@@ -64,12 +85,18 @@ class Record:
         owned = sum(task["weights_owned"] for task in tasks.values())
         return {
             **accuracy_results(tasks),
-            "accuracy_matrix": self.matrix,
+            "accuracy_matrix": self.accuracy_matrix(),
             "backward_transfer": self.backward_transfer(),
             "weights": weight_totals(sum(self.layer_sizes.values()), owned, self.base),
             "layers": layers,
             "seconds": round(sum(seconds.values()), 3),
         }
+
+
+def join_records(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    """The fields of a record, from those of an earlier one and the parts that followed."""
+    by_task = {key: {task: own for part in parts for task, own in part[key].items()} for key in _BY_TASK}
+    return {**parts[0], **by_task, "epochs": [row for part in parts for row in part["epochs"]]}
 
 
 def accuracy_results(tasks: dict[str, dict[str, Any]]) -> dict[str, Any]:

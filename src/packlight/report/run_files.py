@@ -12,6 +12,7 @@ from packlight.files import write_atomically
 CONFIG = "config.yaml"
 LAST_CHECKPOINT = "last.ckpt"
 BEST_CHECKPOINT = "best.ckpt"
+JOURNAL = "journal"
 METRICS = "metrics.csv"
 PACK = "pack.safetensors"
 RESULTS = "results.json"

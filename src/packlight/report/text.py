@@ -6,6 +6,7 @@ from typing import Any
 from tabulate import tabulate
 
 _COLUMNS = {
+    "before_update": "before update",
     "top1": "top-1",
     "top5": "top-5",
     "before_pruning": "before pruning",

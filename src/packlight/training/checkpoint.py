@@ -1,5 +1,6 @@
 """Reading packlight's part of a Lightning checkpoint."""
 
+import io
 import os
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,9 @@ import torch
 
 from packlight.errors import PacklightError, require
 from packlight.report import run_files
+from packlight.training.journal import with_journal
 
-CHECKPOINT_VERSION = 2
+CHECKPOINT_VERSION = 3
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -23,7 +25,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise PacklightError(
             f"{path} is damaged or is not a checkpoint. Give a run's {run_files.LAST_CHECKPOINT}."
         ) from error
-    return saved_state(checkpoint)
+    return with_journal(saved_state(checkpoint), path.parent)
 
 
 def saved_state(checkpoint: Any) -> dict[str, Any]:
@@ -41,15 +43,20 @@ def saved_state(checkpoint: Any) -> dict[str, Any]:
     return checkpoint["packlight"]
 
 
-def stored_arguments(path: object, weights_only: bool | None) -> dict[str, Any]:
-    """The arguments of a checkpoint's module that its hyperparameters do not give."""
+def for_lightning(path: Any, weights_only: bool | None) -> tuple[Any, dict[str, Any]]:
+    """What `load_from_checkpoint` can read alone, and the arguments that its hyperparameters do not give."""
     if not (isinstance(path, str | os.PathLike) and Path(path).is_file()):
-        return {}
+        return path, {}
     checkpoint = torch.load(path, map_location="cpu", weights_only=weights_only is not False, mmap=True)
     saved, arguments = saved_state(checkpoint), {}
+    if "journal" in saved:
+        saved = checkpoint["packlight"] = with_journal(saved, Path(path).parent)
+        saved["ledger"]["tasks"] = [task.to_dict() for task in saved["ledger"]["tasks"]]
+        torch.save(checkpoint, path := io.BytesIO())
+        path.seek(0)
     if saved["config"] and "hyper_parameters" not in checkpoint:  # Release 0.1 stored none.
         arguments = saved["config"]["model"].get("init_args", {})
-    return arguments | ({"pack": saved["origin"]["path"]} if saved.get("origin") else {})
+    return path, arguments | ({"pack": saved["origin"]["path"]} if saved.get("origin") else {})
 
 
 def mismatch(identity: dict[str, Any], stored: dict[str, Any]) -> str | None:

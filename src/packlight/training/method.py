@@ -19,6 +19,7 @@ from packlight.report import run_files
 from packlight.report.record import Record
 from packlight.training.arguments import Arguments
 from packlight.training.callbacks.statistics import Recalibration
+from packlight.training.journal import Journal
 from packlight.training.multihead import Multihead
 from packlight.training.part import Part, Step
 from packlight.training.schedule import Phase, Progress
@@ -56,6 +57,7 @@ class Method(LightningModule):
     _pass: Callable[[Tensor], Any]
     # After it:
     parts: list[Part]
+    journal: Journal | None = None  # Where a method has one, checkpoints leave finished tasks to it.
 
     # Getting ready.
 

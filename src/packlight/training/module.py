@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -33,7 +34,8 @@ from packlight.training.callbacks.phase_bar import PhaseBar
 from packlight.training.callbacks.results import BoundaryScores, ResultFiles, ScoreFiles
 from packlight.training.callbacks.statistics import Recalibration
 from packlight.training.callbacks.wandb_run import WandbRun
-from packlight.training.checkpoint import CHECKPOINT_VERSION, mismatch, saved_state, stored_arguments
+from packlight.training.checkpoint import CHECKPOINT_VERSION, for_lightning, mismatch, saved_state
+from packlight.training.journal import with_journal
 from packlight.training.method import Method
 from packlight.training.multihead import Multihead
 from packlight.training.optimizers import clip_gradients, needs_contiguous, optimizer_with_adam
@@ -114,7 +116,8 @@ class TaskModule(Method):
         self._built_for: str | None = None  # "training", or "scoring", which needs no teacher.
         self._built_layers: set[str] = set()
         self._callbacks: list[Callback] = []
-        self._lock = FolderLock()
+        self.folder_lock = FolderLock()
+        self._fingerprints: dict[str, str] = {}
 
     # Getting ready.
 
@@ -138,14 +141,15 @@ class TaskModule(Method):
         if training:
             self.data = data
             adapt_trainer(trainer, self.backbone, self.progress.schedule, data, self.settings.cuda_graphs)
-        data.open(*_SPLITS[stage])
+        data.open(*_SPLITS[stage], one_at_a_time=training and self.journal is not None)
         if training:
+            self._fingerprints = data.fingerprints()
             check_smallest_batch(self.multihead, data, trainer.world_size)
 
     def _assemble(self, data: TaskData, training: bool, convert: Callable[[nn.Module], object]) -> None:
         for name in self._built_layers:
             delattr(self, name)
-        self._built_for, self._built_layers, before = None, set(), set(self._modules)
+        self._built_for, self._built_layers, self.journal, before = None, set(), None, set(self._modules)
         selected, seed = data.select(), int(os.environ.get("PL_GLOBAL_SEED", 0))
         classes, held_out = {t.name: t.classes for t in selected}, all(t.holds_out for t in selected)
         self.data = data
@@ -207,8 +211,17 @@ class TaskModule(Method):
         for bar in trainer.callbacks:
             if isinstance(bar, PhaseBar):
                 bar.follow(progress, scorer)
-        facts = {"method": type(self).__name__, "backbone": self.spec.name, "seed": self.settings.seed}
-        files = ResultFiles(progress, record, self.tasks, facts, self.contents, self.pack_file, self.findings)
+        facts = {
+            "method": type(self).__name__,
+            "backbone": self.spec.name,
+            "seed": self.settings.seed,
+            "arguments": plain_values(self.hparams),
+            "devices": trainer.world_size,
+            "batch_size": self.data.batch_size,
+            "fingerprints": self._fingerprints,
+        }
+        outputs = (self.contents, self.pack_file, self.findings)
+        files = ResultFiles(progress, record, self.tasks, facts, *outputs, sparingly=self.journal is not None)
         # The order matters: a diverged epoch must not be sealed, and a checkpoint comes after all else.
         self._callbacks = [
             scorer,
@@ -220,9 +233,9 @@ class TaskModule(Method):
             BoundaryScores(progress, record, scorer, self.seals_tasks, self.inherited_settings()),
             files,
             ScoreFiles(progress, scorer),
-            Checkpoints(progress, record, self.keeps_best),
+            Checkpoints(progress, record, self.keeps_best, self.journal),
             WandbRun(files, self.config),
-            self._lock,
+            self.folder_lock,
         ]
         return self._callbacks
 
@@ -283,15 +296,18 @@ class TaskModule(Method):
 
     # Checkpoints.
 
+    def fixed_entries(self) -> dict[str, Any]:
+        """What a checkpoint holds that stays the same throughout a fit."""
+        run = {"config": self.config, "run_id": self.run_id}
+        return {**run, "identity": self.identity(), "fingerprints": self._fingerprints}
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = plain_values(self.hparams)
+        in_journal = self.journal and self.journal.entries
         checkpoint["packlight"] = {
             "format_version": CHECKPOINT_VERSION,
-            "config": self.config,
-            "run_id": self.run_id,
-            "identity": self.identity(),
             "position": asdict(self.progress.position),
-            "record": vars(self.record),
+            **(in_journal or {**self.fixed_entries(), "record": vars(self.record)}),
             **{key: value for part in self.parts for key, value in part.save().items()},
         }
 
@@ -303,9 +319,19 @@ class TaskModule(Method):
             not (resuming and saved["position"]["mid_epoch"]),
             "this checkpoint was written in the middle of an epoch. Resume from the run's last.ckpt.",
         )
+        before = (saved.get("fingerprints") or {}) if resuming else {}
+        changed = [task for task, found in before.items() if self._fingerprints.get(task) != found]
+        require(
+            not changed,
+            f"the images or labels of task {listing(changed)} have changed since this checkpoint. "
+            "Put them back to resume. To train on the new ones, start a new run, with --model.pack and "
+            "--model.update for a finished task.",
+        )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = move_data_to_device(saved_state(checkpoint), "cpu")
+        if "journal" in saved:
+            saved = with_journal(saved, Path(str(self.trainer.ckpt_path)).parent)
         resuming = self._trainer is not None and self.trainer.state.fn == "fit"
         if self._built_for is None or (not self._expected and mismatch(self.identity(), saved["identity"])):
             self._follow(saved, resuming)
@@ -332,6 +358,7 @@ class TaskModule(Method):
 
     def _restore(self, saved: dict[str, Any]) -> None:
         self.progress.position = Position(**saved["position"])
+        self._fingerprints = self._fingerprints or saved.get("fingerprints") or {}
         vars(self.record).update(vars(Record(**saved["record"])))
         for part in self.parts:
             part.load(saved)
@@ -339,5 +366,6 @@ class TaskModule(Method):
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
         """As in Lightning. It needs no images, no teacher and no earlier pack."""
-        kwargs = stored_arguments(checkpoint_path, kwargs.get("weights_only")) | kwargs
+        checkpoint_path, stored = for_lightning(checkpoint_path, kwargs.get("weights_only"))
+        kwargs = stored | kwargs
         return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)

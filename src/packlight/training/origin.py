@@ -1,5 +1,6 @@
 """The pack that a run adds to: all that planning the run needs of it, small enough for a checkpoint."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -7,6 +8,7 @@ from packlight.errors import listing, require
 from packlight.inference.pack import Pack
 from packlight.networks.backbones import BackboneSpec
 from packlight.networks.classifier import Preprocess
+from packlight.pack.editing import without
 from packlight.packnet.ownership import FREE, MAX_TASKS
 
 
@@ -28,19 +30,19 @@ class Origin:
     layers: list[str] = field(default_factory=list)  # The keys of the prunable weights.
 
     @classmethod
-    def of(cls, pack: Pack, path: str) -> "Origin":
-        last, base = pack.contents.tasks[-1], pack.contents.base
+    def of(cls, pack: Pack, path: str, updated: Sequence[str] = ()) -> "Origin":
+        """New tasks follow the settings of the pack's last task, or of the first that is `updated`."""
+        pack.contents.require_base()
+        base, last = pack.contents.base, pack.task(updated[0] if updated else pack.tasks[-1]).loaded()
+        kept = without(pack.contents, updated) if updated else pack.contents
         return cls(
             path,
             last.seal,
             pack.contents.spec,
             last.preprocess,
             str(last.head["weight"].dtype),
-            {name: pack.classes(name) for name in pack.tasks},
-            [
-                0 if base else int((owners == FREE).count_nonzero())
-                for owners in pack.contents.owners.values()
-            ],
+            {task.name: list(task.classes) for task in pack.contents.tasks},
+            [0 if base else int((owners == FREE).count_nonzero()) for owners in kept.owners.values()],
             last.results.get("norm"),
             last.results.get("pretrained", False),
             base,
@@ -74,11 +76,11 @@ class Origin:
         )
         return True
 
-    def check_room(self, tasks: list[str], masks: bool) -> None:
+    def check_room(self, tasks: list[str], masks: bool, updated: Sequence[str] = ()) -> None:
         """Refuse tasks that cannot be added to the pack. With a base or masks, they need no free weight."""
-        old = list(self.classes)
+        old = [name for name in self.classes if name not in updated]
         cure = (
-            f"List its task {old[0]!r} first in data.tasks, with its images, to prune and retrain it."
+            f"List its task {listing(old)} first in data.tasks, with its images, to prune and retrain it."
             if len(old) == 1
             else "Sealed tasks cannot give any up, so pack all tasks again with a larger model.reserve."
         )
@@ -87,8 +89,13 @@ class Origin:
             f"the pack {self.path} is full: it has no free weights. {cure} Or set --model.masks true, and "
             "new tasks learn masks over the weights that are there.",
         )
-        again = [name for name in tasks if name in old]
+        again = [name for name in tasks if name in self.classes and name not in updated]
         require(
-            not again, f"the pack already holds {listing(again)}. List only the new tasks, under new names."
+            not again,
+            f"the pack already holds {listing(again)}. List only the new tasks, under new names, or name "
+            "it in --model.update to train it again.",
         )
-        require(len(old) + len(tasks) <= MAX_TASKS, f"a pack holds at most {MAX_TASKS} tasks.")
+        require(
+            self.base or len(old) + len(tasks) <= MAX_TASKS,
+            f"a pack without a base holds at most {MAX_TASKS} tasks.",
+        )

@@ -105,6 +105,10 @@ class Progress:
         phase, epoch = self.locate()
         return phase.tasks, (self._seed, phase.task, phase.name, epoch)
 
+    @property
+    def is_over(self) -> bool:
+        return self.position.phases_left == len(self.schedule.phases)
+
     def has_finished(self, task: str) -> bool:
         return self._last_phases.get(task, math.inf) < self.position.phases_left
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from packlight.adapters import Gains, Mask
-from packlight.errors import require
+from packlight.errors import listing, require
 from packlight.packnet.ownership import MAX_TASKS, prunable_weights
 from packlight.training.arguments import Arguments
 from packlight.training.distillation import DistillationSettings, settings_by_task
@@ -15,7 +15,7 @@ from packlight.training.settings import Context, Settings, resolve_settings, set
 
 PACKNET_ONLY = (
     *("prune_ratio", "prune_steps", "accuracy_budget", "reserve", "retrain_lr", "retrain_schedule"),
-    *("norm", "masks", "mask_lr", "teachers"),
+    *("norm", "masks", "mask_lr", "teachers", "update"),
 )
 _MOST_WITHIN_BUDGET = 0.99
 
@@ -75,11 +75,17 @@ class PackNetSettings(SequenceSettings):
     retrain_schedule: Decay | None
     teachers: dict[str, DistillationSettings]
     allow_import: bool
+    update: list[str]
 
     @property
     def adds_to_pack(self) -> bool:
         """Whether the tasks of an earlier pack stay in the new one, sealed."""
         return self.origin is not None and self.comes_trained is None
+
+    @property
+    def pack_order(self) -> list[str]:
+        """The tasks of the pack when the run is over."""
+        return list(dict.fromkeys([*(self.origin.classes if self.origin else ()), *self.tasks]))
 
     def inherits(self, task: str) -> bool:
         """Whether this task runs on weights that were there before it: a base, or earlier tasks'."""
@@ -108,7 +114,6 @@ def resolve_sequence(
     given: Arguments, origin: Origin | None, context: Context, prunes: bool = False
 ) -> SequenceSettings:
     """`prunes` says that the user has asked for pruning, which rules out a base."""
-    require(len(context.classes) <= MAX_TASKS, f"a pack holds at most {MAX_TASKS} tasks.")
     common = _as_in_pack(given, origin, context) if origin else resolve_settings(given, context)
     base = _has_base(given, origin, context, prunes)
     first, classes = next(iter(context.classes.items()))
@@ -132,7 +137,14 @@ def resolve_sequence(
 def resolve_packnet(given: Arguments, origin: Origin | None, context: Context) -> PackNetSettings:
     budget = given.accuracy_budget
     prunes = given.prune_ratio is not None or budget is not None or given.prune_steps > 1
-    common = resolve_sequence(given, origin, context, prunes)
+    common, update = resolve_sequence(given, origin, context, prunes), list(given.update or [])
+    require(
+        common.base or len(common.tasks) <= MAX_TASKS,
+        f"a pack without a base holds at most {MAX_TASKS} tasks.",
+    )
+    require(origin or not update, "model.update needs --model.pack: the pack that holds those tasks.")
+    absent = [name for name in update if name not in context.classes]
+    require(not absent, f"model.update names {listing(absent)}, and data.tasks gives no images for it.")
     require(
         budget is None or context.held_out,
         "accuracy_budget decides on held-out training images, never on val or test ones. "
@@ -143,7 +155,7 @@ def resolve_packnet(given: Arguments, origin: Origin | None, context: Context) -
         rates = common.adam_rates | {Mask.part: given.mask_lr}
         common = replace(common, adapters=(*common.adapters, Mask.part), adam_rates=rates)
     if origin and common.comes_trained is None:
-        origin.check_room(common.tasks, masks)
+        origin.check_room(common.tasks, masks, update)
     return PackNetSettings(
         **vars(common),
         norm=given.norm or (origin.norm if origin else None) or ("per_task" if common.base else "frozen"),
@@ -158,6 +170,7 @@ def resolve_packnet(given: Arguments, origin: Origin | None, context: Context) -
         retrain_schedule=given.retrain_schedule,
         teachers=settings_by_task(given.teachers, common.tasks),
         allow_import=given.allow_import,
+        update=update,
     )
 
 

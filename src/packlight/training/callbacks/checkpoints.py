@@ -1,6 +1,7 @@
 """Checkpoints: written whole or not at all, and only between epochs, where resuming is exact."""
 
 import io
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,18 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from packlight.files import write_atomically
+from packlight.packnet.ownership import MAX_TASKS
 from packlight.report import run_files
 from packlight.report.record import Record
+from packlight.training.journal import Journal
 from packlight.training.schedule import Progress
 
 
 class Checkpoints(Callback):
     """Writes `last.ckpt` before the first epoch and after each, and with `keeps_best` also `best.ckpt`."""
 
-    def __init__(self, progress: Progress, record: Record, keeps_best: bool) -> None:
+    def __init__(self, progress: Progress, record: Record, keeps_best: bool, journal: Journal | None) -> None:
+        self._journal = journal
         self._progress, self._record, self._keeps_best = progress, record, keeps_best
 
     def setup(self, trainer: Trainer, *_: Any, **__: Any) -> None:
@@ -25,8 +29,12 @@ class Checkpoints(Callback):
         trainer.strategy.checkpoint_io = _AtomicIO()
 
     def on_train_start(self, trainer: Trainer, _: LightningModule) -> None:
+        if self._journal:
+            writes = trainer.is_global_zero and not trainer.fast_dev_run  # type: ignore[attr-defined]
+            self._journal.begin(Path(trainer.default_root_dir) if writes else None)
+            trainer.strategy.barrier()  # The other ranks have let go of the earlier journal.
         if self._progress.position.epochs == 0:
-            _save(trainer, run_files.LAST_CHECKPOINT)
+            self._save_last(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, _: LightningModule) -> None:
         if self._progress.position.mid_epoch:
@@ -35,7 +43,17 @@ class Checkpoints(Callback):
         if self._keeps_best and top1 > self._record.best_top1:
             self._record.best_top1 = top1
             _save(trainer, run_files.BEST_CHECKPOINT)
-        _save(trainer, run_files.LAST_CHECKPOINT)
+        self._save_last(trainer)
+
+    def on_train_end(self, trainer: Trainer, _: LightningModule) -> None:
+        # Up to the limit of release 0.1, a run's last checkpoint stands alone, as it did there.
+        if self._journal and not self._progress.position.mid_epoch and self._journal.tasks <= MAX_TASKS:
+            _save(trainer, run_files.LAST_CHECKPOINT)
+            self._journal.remove()
+
+    def _save_last(self, trainer: Trainer) -> None:
+        with self._journal.writing() if self._journal else nullcontext():
+            _save(trainer, run_files.LAST_CHECKPOINT)
 
 
 def _save(trainer: Trainer, name: str) -> None:

@@ -37,10 +37,12 @@ class FolderLock(Callback):
 
     def __init__(self) -> None:
         self._held = ExitStack()
+        self.held_outside = False  # By the command line, whose ranks may be other processes.
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._held.close()
-        if stage == "fit" and trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+        writes = stage == "fit" and trainer.is_global_zero and not trainer.fast_dev_run  # type: ignore[attr-defined]
+        if writes and not self.held_outside:
             self._held.enter_context(locked(Path(trainer.default_root_dir)))
 
     def teardown(self, *_: Any, **__: Any) -> None:

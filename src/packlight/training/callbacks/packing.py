@@ -11,6 +11,7 @@ from packlight.norm import freeze_statistics
 from packlight.pack.ledger import Ledger
 from packlight.pack.records import TaskRecord
 from packlight.packnet.masks import WeightMasks
+from packlight.training.journal import Journal
 from packlight.training.part import Part
 from packlight.training.schedule import Phase, Progress
 
@@ -24,9 +25,13 @@ class Ownership(Part):
     """
 
     def __init__(
-        self, ledger: Ledger, record_of: Callable[[str], TaskRecord], sharing: Collection[str]
+        self,
+        ledger: Ledger,
+        record_of: Callable[[str], TaskRecord],
+        sharing: Collection[str],
+        journal: Journal | None,
     ) -> None:
-        self._ledger, self._record_of, self._sharing = ledger, record_of, sharing
+        self._ledger, self._record_of, self._sharing, self._journal = ledger, record_of, sharing, journal
 
     def on_task_start(self, _: Any, task: str) -> None:
         self._ledger.open_task(inherit_state=task not in self._sharing)
@@ -38,16 +43,16 @@ class Ownership(Part):
         self._ledger.seal_task(self._record_of(task))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._ledger.verify(state_is_shared=False)
+        self._ledger.verify_all()
 
     on_test_start = on_predict_start = on_fit_start
 
     def on_validation_start(self, trainer: Trainer, _: LightningModule) -> None:
         if trainer.state.fn != "fit":
-            self._ledger.verify(state_is_shared=False)
+            self._ledger.verify_all()
 
     def save(self) -> dict[str, Any]:
-        return {"ledger": self._ledger.state_dict()}
+        return {"ledger": self._ledger.state_dict(with_tasks=not (self._journal and self._journal.entries))}
 
     def load(self, saved: dict[str, Any]) -> None:
         self._ledger.load_state_dict(saved["ledger"])

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from packlight.data.datamodule import TaskInfo
+from packlight.errors import BrokenSealError, PacklightError
 from packlight.pack.format import save_pack
 from packlight.pack.records import Contents
 from packlight.packnet.ownership import count_by_owner
@@ -29,12 +31,12 @@ class BoundaryScores(Part):
         self._sealed, self._notes = sealed, notes
 
     def on_task_end(self, _: Any, task: str) -> None:
-        record, finished, ended = self._record, self._progress.finished_tasks(), self._progress.phase.tasks
+        record, ended = self._record, self._progress.phase.tasks
         # A task whose seal holds has the accuracy that it had. Measuring it again only at the very end keeps
         # a long sequence linear, and still makes backward transfer a measurement.
-        is_last = self._progress.position.phases_left == len(self._progress.schedule.phases)
-        measured = ended if self._sealed and not is_last else finished
-        for name, scores in self._scorer.evaluate(measured, "val").items():
+        measured = ended if self._sealed and not self._progress.is_over else self._progress.finished_tasks()
+        for name in measured:
+            scores = self._scorer.evaluate([name], "val")[name]
             record.confusion[name] = scores.pop("confusion_counts")
             record.note(name, **scores)
             log_by_task(self.trainer, name, {"top1": scores["top1"]})
@@ -42,11 +44,14 @@ class BoundaryScores(Part):
             record.note(name, **self._notes)
             if "after_pruning" in record.tasks[name]:
                 record.note(name, after_retraining=record.tasks[name]["top1"])
-        record.matrix[task] = {name: record.tasks[name]["top1"] for name in finished}
+        record.matrix[task] = {name: record.tasks[name]["top1"] for name in measured}
 
 
 class ResultFiles(Part):
-    """Keeps the run's files up to date, so that a run stopped at any point leaves its finished tasks."""
+    """Keeps the run's files up to date, so that a run stopped at any point leaves its finished tasks.
+
+    Where a journal has them, the files are written `sparingly`: each time that the tasks have doubled.
+    """
 
     def __init__(
         self,
@@ -57,24 +62,51 @@ class ResultFiles(Part):
         contents: Callable[[str], Contents],
         pack_file: Callable[[str], str],
         findings: Callable[[], dict[str, Any]],
+        sparingly: bool,
     ) -> None:
         self._progress, self._record, self._tasks, self._facts = progress, record, tasks, facts
         self._contents, self._pack_file, self._findings = contents, pack_file, findings
+        self._sparingly, self._phases_written, self._epochs_written = sparingly, 0, -1
 
     def on_train_start(self, *_: Any) -> None:
         self._clock = time.perf_counter()
 
     def on_task_end(self, _: Any, task: str) -> None:
-        self._write_pack(self._progress.phase.tasks[-1])
+        if not self._sparingly:
+            self._write_pack(self._progress.phase.tasks[-1])
 
     def on_train_epoch_end(self, *_: Any) -> None:
         if not self._progress.position.mid_epoch:
             now = time.perf_counter()
             self._record.epochs[-1]["seconds"] = round(now - self._clock, 3)
             self._clock = now
+            if not self._sparingly:
+                self._write_results()
+            elif self._epochs_written < 0 or self._progress.position.phases_left > 2 * self._phases_written:
+                self._catch_up()
+
+    def on_train_end(self, *_: Any) -> None:
+        self._catch_up()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if (
+            trainer.state.fn == "fit"
+            and self._epochs_written >= 0
+            and not isinstance(exception, BrokenSealError)
+        ):
+            with suppress(PacklightError, LookupError):  # The first error is the one to report.
+                self._catch_up()
+
+    def _catch_up(self) -> None:
+        position = self._progress.position
+        if self._sparingly and position.epochs not in (0, self._epochs_written):
+            for task in self._progress.finished_tasks()[-1:]:
+                self._write_pack(task)
             self._write_results()
+            self._phases_written, self._epochs_written = position.phases_left, position.epochs
 
     def on_fit_end(self, *_: Any) -> None:
+        self._catch_up()
         # Packs are missing where a checkpoint was resumed in another folder.
         missing = [task for path, task in self._pack_paths().items() if not path.exists()]
         for task in missing:
@@ -113,9 +145,10 @@ class ResultFiles(Part):
     def _write_pack(self, finished: str) -> None:
         contents, record = self._contents(finished), self._record
         layers = {key: count_by_owner(owners, len(contents.tasks)) for key, owners in contents.owners.items()}
+        record.ownership = {}
         for number, task in enumerate(contents.tasks, start=1):
             if task.name in self._tasks:
-                task.results = record.tasks[task.name].copy()
+                task.results = record.for_pack(task.name)
             else:
                 record.note(task.name, **task.results, recorded=True)
             record.ownership[task.name] = {key: counts[number] for key, counts in layers.items()}

@@ -1,0 +1,100 @@
+"""A task that stays in its file until it is used."""
+
+import copy
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+
+from packlight.errors import BrokenSealError, PacklightError
+from packlight.networks.classifier import Preprocess
+from packlight.networks.state import State
+from packlight.pack.records import TaskRecord
+from packlight.pack.seal import verify_on_base
+
+HEAD = "head"  # The part that every task has.
+Span = tuple[int, int]  # Where bytes start in a file, and how many they are.
+
+
+class Source:
+    """Reads spans of a file. Kept open, it outlives the file's name, but it takes a file descriptor."""
+
+    def __init__(self, path: Path, keep_open: bool) -> None:
+        self.path, self._lock = path, Lock()
+        self._file = path.open("rb", buffering=0) if keep_open else None
+        if self._file:
+            weakref.finalize(self, self._file.close)
+
+    def read(self, span: Span) -> bytes:
+        with self._lock:
+            file = self._file or self.path.open("rb")
+            try:
+                file.seek(span[0])
+                return file.read(span[1])
+            finally:
+                if file is not self._file:
+                    file.close()
+
+
+class StoredTask(TaskRecord):
+    """Its tensors are read each time that they are asked for, and on a base checked against its seal."""
+
+    def __init__(self, entry: dict[str, Any], source: Source, spans: dict[str, Span], base_seal: str) -> None:
+        self.name, self.classes, self.results = entry["name"], entry["classes"], entry["results"]
+        self.preprocess = Preprocess.from_dict(entry["preprocess"])
+        self.seal, self.resealed = entry["seal"], entry.get("resealed", "")
+        self._source, self._spans, self._base_seal = source, spans, base_seal
+
+    @property
+    def head(self) -> State:  # type: ignore[override]
+        return self.loaded().head
+
+    @property
+    def parts(self) -> dict[str, State]:  # type: ignore[override]
+        return self.loaded().parts
+
+    def loaded(self) -> TaskRecord:
+        return self._read()[0]
+
+    def renamed(self, name: str) -> TaskRecord:
+        twin = StoredTask.__new__(StoredTask)
+        vars(twin).update(vars(self), name=name, results=copy.deepcopy(self.results))
+        return twin
+
+    def encoded(self) -> tuple[dict[str, int], Callable[[], dict[str, bytes]]]:
+        """The size of each part, and what gives their bytes."""
+        return {part: size for part, (_, size) in self._spans.items()}, lambda: self._read()[1]
+
+    def _read(self) -> tuple[TaskRecord, dict[str, bytes]]:
+        path = self._source.path
+        try:
+            content = {part: self._source.read(span) for part, span in self._spans.items()}
+            parts = {part: load(own) for part, own in content.items()}
+            fields = (self.name, self.classes, self.preprocess, parts.pop(HEAD), parts)
+            record = TaskRecord(*fields, self.seal, self.results, self.resealed)
+            if self._base_seal:
+                verify_on_base(record, self._base_seal)
+        except OSError as error:
+            raise PacklightError(f"cannot read task {self.name!r} from {path}: {error.strerror}.") from None
+        except (BrokenSealError, SafetensorError, LookupError, ValueError, RuntimeError):
+            raise BrokenSealError(
+                f"{path} is damaged: the seal of task {self.name!r} is broken: its network has changed."
+            ) from None
+        return record, content
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An open file cannot be copied or sent to another process."""
+        return TaskRecord, tuple(vars(self.loaded()).values())
+
+
+def encoded(task: TaskRecord) -> tuple[dict[str, int], Callable[[], dict[str, bytes]]]:
+    """The size of each of a task's parts as a safetensors file, and what gives those files."""
+    if isinstance(task, StoredTask):
+        return task.encoded()
+    parts = {HEAD: task.head, **{kind.part: stored for kind, stored in task.adapters()}}
+    content = {part: save({key: t.contiguous() for key, t in own.items()}) for part, own in parts.items()}
+    return {part: len(own) for part, own in content.items()}, lambda: content

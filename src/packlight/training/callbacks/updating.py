@@ -1,0 +1,39 @@
+"""How well a task did before it is trained again."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from packlight.data.batches import Batches, Shard, plan_evaluation
+from packlight.data.datamodule import data_of
+from packlight.data.samples import Samples
+from packlight.data.store import Store
+from packlight.inference.pack import Pack
+from packlight.networks.classifier import as_floats
+from packlight.report.record import Record
+from packlight.training.part import Part
+
+
+class ScoresBeforeUpdate(Part):
+    """Scores the old network of each task on the new validation images, if it knows all their classes."""
+
+    def __init__(self, old: Pack, tasks: list[str], record: Record) -> None:
+        self._old, self._tasks, self._record = old, tasks, record
+
+    @torch.no_grad()
+    def on_train_start(self, *_: Any) -> None:
+        data, device = data_of(self.trainer), self.trainer.strategy.root_device
+        while self._tasks:
+            name = self._tasks.pop()
+            task, known = data.tasks[name], self._old.classes(name)
+            if set(task.classes) <= set(known):
+                samples, places = task.stores["val"].samples, np.array([*map(known.index, task.classes)])
+                store = Store(Samples(samples.items, places[samples.labels]), self._old.preprocess(name))
+                network, hits = self._old.network(name).to(device), 0
+                for batch in Batches(plan_evaluation(name, store, data.batch_size, Shard()), data.workers):
+                    hits += int(
+                        (network(as_floats(batch.pixels.to(device))).argmax(1).cpu() == batch.labels).sum()
+                    )
+                self._record.note(name, before_update=hits / len(store))
+        vars(self).pop("_old", None)
