@@ -194,7 +194,9 @@ class PackNetTask(SequenceModule):
         )
         # On a base, an updated task goes back to the place that it had.
         in_order = (
-            sorted(contents.tasks, key=lambda task: places[task.name]) if contents.base else contents.tasks
+            sorted(contents.tasks, key=lambda task: places.get(task.name, 0))
+            if contents.base
+            else contents.tasks
         )
         return replace(contents, tasks=in_order)
 
