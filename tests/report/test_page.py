@@ -9,7 +9,9 @@ from xml.etree import ElementTree
 import pytest
 from support import ROOT, TASKS, cli, fit, refusal, results, write_images
 
-from packlight.report import tables
+from packlight.errors import PacklightError
+from packlight.report import figures, tables
+from packlight.report.flat_tables import flat_tables
 from packlight.report.runs import load_run, load_runs
 
 
@@ -103,3 +105,47 @@ def test_wrong_input_is_named(digits_run, capsys):
     assert "Upgrade packlight" in refusal(capsys, "report", "run")
     Path("run/results.json").write_text("{")
     assert "is damaged" in refusal(capsys, "report", "run")
+
+
+def test_a_run_is_shown_by_class_where_it_has_the_counts(digits_run):
+    shutil.copytree(digits_run, "run")
+    assert cli("test", "--ckpt_path", "run/last.ckpt") == 0
+    run, text = load_run("run"), Page("run").text
+    assert {"By class", "By class, as packlight test scored it"} <= set(text)
+    for split in ("val", "test"):
+        table = tables.classes_table(run, "c", split)
+        assert sorted(table.index) == ["5", "6", "7"]
+        hits = (table["recall"] * table["samples"]).sum()
+        assert hits / table["samples"].sum() == pytest.approx(run.scores(split)["c"]["top1"])
+        assert {f"{recall:.1%}" for recall in table["recall"]} <= set(text)
+    drawn = figures.confusion_figure(run, "b").axes[0].images[0].get_array()
+    assert drawn.diagonal().tolist() == pytest.approx(
+        (100 * tables.classes_table(run, "b").loc[["3", "4"], "recall"]).tolist()
+    )
+    old = ROOT / "tests/fixtures/release-0.1/added-to-a-pack"
+    assert "By class" not in Page(old).text
+    with pytest.raises(PacklightError, match="no val confusion matrix of task 'a'"):
+        tables.classes_table(load_run(old), "a")
+
+
+def test_a_thousand_tasks_give_a_small_page_and_small_tables():
+    found = results(ROOT / "tests/fixtures/release-0.1/on-a-base")
+    scores = {f"task {number}": 1 - number / 2000 for number in range(1000)}
+    task = {**next(iter(found["tasks"].values())), "confusion_counts": [[0, 0, 3], [1, 0, 1]]}
+    found["tasks"] = {name: {**task, "top1": top1} for name, top1 in scores.items()}
+    found["classes"] = {name: ["x", "y"] for name in scores}
+    found["accuracy_matrix"] = {name: {name: top1} for name, top1 in scores.items()} | {"task 999": scores}
+    layer = {"total": 2000, "owned": [0] * 1000, "masked": list(range(1000))}
+    found["layers"] = {f"layer{number}.weight": layer for number in range(50)}
+    Path("run").mkdir()
+    Path("run/results.json").write_text(json.dumps(found))
+    rows = (f"{n},{n},task {n // 4},train,0.5\n" for n in range(4000))
+    Path("run/metrics.csv").write_text("epoch,step,task,phase,val_top1\n" + "".join(rows))
+
+    page = Page("run")
+    assert Path("out/page.html").stat().st_size < 1.5e6
+    assert "median" in page.figures["Masks by layer"]
+    assert [page.text.count(name) for name in ("task 0", "task 999")] == [3, 4]  # The weakest are by class.
+    assert tables.history_table(load_run("run")).loc["task 500"].tolist() == [0.75, 0.75]
+    sizes = {name: (len(rows), len(columns)) for name, (columns, rows) in flat_tables(found).items()}
+    assert sizes == {"accuracy": (1999, 3), "per_class": (2000, 6), "confusion": (2000, 4)}

@@ -64,6 +64,16 @@ def test_a_resumed_sequence_is_one_run_with_config_curves_table_and_pack():
     assert table["columns"] == ["after", "a", "b", "c"]
     assert table["data"][-1] == ["c", *results("run")["accuracy_matrix"]["c"].values()]
 
+    cells, per_class = (
+        json.loads(next(files[1].parent.rglob(f"{name}*.table.json")).read_text())
+        for name in ("confusion", "per_class")
+    )
+    assert per_class["columns"] == ["task", "class", "precision", "recall", "samples", "predictions"]
+    for name, task in results("run")["tasks"].items():
+        hits = sum(count for own, label, guess, count in cells["data"] if own == name and label == guess)
+        recalled = sum(row[3] * row[4] for row in per_class["data"] if row[0] == name)
+        assert hits / task["samples"] == task["top1"] == pytest.approx(recalled / task["samples"])
+
     pack = [record.artifact for record in logged if record.artifact.type == "model"][-1]
     assert Path(pack.manifest.contents[0].local_path).read_bytes() == pack_bytes("run")
 

@@ -25,7 +25,7 @@ def inspect(options: Namespace) -> int:
 
 
 def export(options: Namespace) -> int:
-    pack, task = _pack_and_task(options)
+    pack, task = pack_and_task(options)
     export_task(pack, task, user_path(options.out))
     print(f"Wrote task {task!r} to {options.out}", file=sys.stderr)
     return 0
@@ -34,7 +34,7 @@ def export(options: Namespace) -> int:
 def predict(options: Namespace) -> int:
     """Print a JSON line for each readable image. The status is 1 if anything was left out."""
     require(min(options.top_k, options.batch_size) >= 1, "--top-k and --batch-size must be 1 or more.")
-    labeller = Labeller(*_pack_and_task(options), _device(options.device), options.top_k)
+    labeller = Labeller(*pack_and_task(options), usable_device(options.device), options.top_k)
     found = {given: _images_at(given) for given in options.paths}
     empty = [given for given, paths in found.items() if not paths]
     if empty:
@@ -52,13 +52,18 @@ def predict(options: Namespace) -> int:
     return 0
 
 
-def _images_at(given: str) -> list[str]:
+def as_given(path: str) -> str:
     """Paths keep the form that the user gave them, so that results can be matched with inputs."""
-    path = given if Path(given).exists() else str(user_path(given))
+    return path if Path(path).exists() else str(user_path(path))
+
+
+def _images_at(given: str) -> list[str]:
+    path = as_given(given)
     return images_in(Path(path)) if Path(path).is_dir() else [path]
 
 
-def _pack_and_task(options: Namespace) -> tuple[Pack, str]:
+def pack_and_task(options: Namespace) -> tuple[Pack, str]:
+    """The pack, and the task that --task names or that is its only one."""
     pack = load_pack(options.pack, options.allow_import)
     require(
         options.task is not None or len(pack.tasks) == 1,
@@ -67,7 +72,7 @@ def _pack_and_task(options: Namespace) -> tuple[Pack, str]:
     return pack, pack.task(pack.tasks[0] if options.task is None else options.task).name
 
 
-def _device(name: str) -> torch.device:
+def usable_device(name: str) -> torch.device:
     try:
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError) as error:

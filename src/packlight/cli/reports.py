@@ -14,11 +14,14 @@ from packlight.report.text import table
 
 
 def report(options: Namespace) -> int:
-    require(
-        options.out.lower().endswith((".html", ".htm")), f"--out must end in .html, and is {options.out}."
-    )
+    check_page_name("--out", options.out)
     write_report(load_runs(*options.runs), options.out)
     return 0
+
+
+def check_page_name(flag: str, name: str) -> None:
+    """Refuse a name that could be that of a pack or a table, which the page would replace."""
+    require(name.lower().endswith((".html", ".htm")), f"{flag} must end in .html, and is {name}.")
 
 
 def write_report(runs: Sequence[Run], out: str) -> None:

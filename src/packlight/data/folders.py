@@ -1,6 +1,7 @@
 """Image folders: `ROOT/train/CLASS/*` with `val` or `test` beside it, or `ROOT/CLASS/*`."""
 
 import logging
+from collections.abc import Container
 from pathlib import Path
 
 from packlight.data.samples import Samples, Source
@@ -16,7 +17,9 @@ SPLIT_NAMES = {"train": "train", "val": "val", "valid": "val", "validation": "va
 def read_folder(root: Path) -> Source:
     """The classes and files under `root`. Classes are those of the training split, sorted by name."""
     require(root.is_dir(), f"there is no folder {root}. {LAYOUT}")
-    splits = {split: _class_folders(folder) for split, folder in _split_folders(root).items()}
+    found = split_folders(root) or {"train": root}
+    require("train" in found, f"{root} has {listing(found)} but no train folder. {LAYOUT}")
+    splits = {split: class_folders(f) for split, f in found.items() if split == "train" or visible_entries(f)}
     classes = sorted(splits["train"])
     samples = {}
     for split, folders in splits.items():
@@ -34,22 +37,26 @@ def read_folder(root: Path) -> Source:
     return Source(classes, samples)
 
 
-def _split_folders(root: Path) -> dict[str, Path]:
+def split_folders(root: Path, classes: Container[str] = ()) -> dict[str, Path]:
+    """The folder of each split, or none if `root` holds class folders. `classes` are names known to be so."""
     folders = [Path(entry.path) for entry in visible_entries(root) if entry.is_dir()]
     # A class may be called "train" or "test" too, but a class holds images and a split holds folders.
     named = [folder for folder in folders if folder.name.lower() in SPLIT_NAMES]
     if not any(entry.is_dir() for folder in named for entry in visible_entries(folder)):
-        require(len(named) < len(folders) or not named, f"{listing(named)} hold no class folders. {LAYOUT}")
-        return {"train": root}
+        require(
+            len(named) < len(folders) or all(folder.name in classes for folder in named),
+            f"{listing(named)} hold no class folders. {LAYOUT}",
+        )
+        return {}
     found: dict[str, Path] = {}
     for folder in named:
         other = found.setdefault(SPLIT_NAMES[folder.name.lower()], folder)
         require(other == folder, f"{other} and {folder} name the same split. Keep one of them.")
-    require("train" in found, f"{root} has {listing(f.name for f in named)} but no train folder. {LAYOUT}")
-    return {split: folder for split, folder in found.items() if split == "train" or visible_entries(folder)}
+    return found
 
 
-def _class_folders(folder: Path) -> dict[str, Path]:
+def class_folders(folder: Path) -> dict[str, Path]:
+    """The folder of each class in one split."""
     entries = visible_entries(folder)
     broken = [e.path for e in entries if e.is_symlink() and not Path(e.path).exists()]
     require(not broken, f"{listing(broken)} link to nothing. Mend or remove them.")

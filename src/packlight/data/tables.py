@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from packlight.data.folders import SPLIT_NAMES
 from packlight.data.samples import Samples, Source
@@ -20,33 +21,45 @@ _COLUMN_NAMES = {
 _EXPECTED = "Expected a header with the columns path and label, and optionally split."
 
 
+class Row(NamedTuple):
+    """What a table says of one image. The split is None if the table has no such column."""
+
+    label: str
+    split: str | None
+
+
 def read_table(file: Path) -> Source:
     """The classes and files that a CSV lists. Paths are relative to its folder, and row order is ignored."""
-    require(file.is_file(), f"there is no CSV file {file}. {_EXPECTED}")
-    listed: dict[Path, tuple[str, str, int]] = {}
-    for line, row in _rows(file):
-        where = f"{file}, line {line}"
-        require(row["path"] and row["label"], f"{where}: the {'label' if row['path'] else 'path'} is empty.")
-        split = SPLIT_NAMES.get(row.get("split", "train").lower(), "")
-        require(split, f"{where}: the split is {row.get('split')!r}. Use train, val or test.")
-        entry = composed(row["label"]), split
-        *earlier, earlier_line = listed.setdefault(user_path(row["path"], file.parent), (*entry, line))
-        require(
-            tuple(earlier) == entry,
-            f"{where}: line {earlier_line} has this image with another label or split.",
-        )
-    classes = sorted({label for label, split, _ in listed.values() if split == "train"})
+    listed = {path: Row(label, split or "train") for path, (label, split) in listed_images(file).items()}
+    classes = sorted({row.label for row in listed.values() if row.split == "train"})
     require(classes, f"{file} lists no training images.")
-    _check_labels(file, classes, {label for label, _, _ in listed.values()})
+    _check_labels(file, classes, {row.label for row in listed.values()})
     index, splits = {name: number for number, name in enumerate(classes)}, {}
-    # The order of an image folder, so that the two forms of a task give the same network.
-    paths = sorted(listed, key=lambda path: (index[listed[path][0]], [composed(part) for part in path.parts]))
-    for split in {split for _, split, _ in listed.values()}:
-        chosen = [path for path in paths if listed[path][1] == split]
+    for split in {str(row.split) for row in listed.values()}:
+        chosen = [path for path, row in listed.items() if row.split == split]
         splits[split] = Samples.of_files(
-            [str(path) for path in chosen], [index[listed[p][0]] for p in chosen]
+            [str(path) for path in chosen], [index[listed[path].label] for path in chosen]
         )
     return Source(classes, splits)
+
+
+def listed_images(file: Path) -> dict[Path, Row]:
+    """Each image once, in the order of an image folder, so that both forms of a task give the same result."""
+    require(file.is_file(), f"there is no CSV file {file}. {_EXPECTED}")
+    listed: dict[Path, tuple[Row, int]] = {}
+    for line, cells in _rows(file):
+        where, split = f"{file}, line {line}", cells.get("split")
+        require(cells["path"], f"{where}: the path is empty.")
+        require(cells["label"], f"{where}: the label is empty.")
+        require(
+            split is None or split.lower() in SPLIT_NAMES,
+            f"{where}: the split is {split!r}. Use train, val or test.",
+        )
+        row = Row(composed(cells["label"]), split and SPLIT_NAMES[split.lower()])
+        earlier, earlier_line = listed.setdefault(user_path(cells["path"], file.parent), (row, line))
+        require(earlier == row, f"{where}: line {earlier_line} has this image with another label or split.")
+    paths = sorted(listed, key=lambda path: (listed[path][0].label, [composed(part) for part in path.parts]))
+    return {path: listed[path][0] for path in paths}
 
 
 def _check_labels(file: Path, classes: list[str], labels: set[str]) -> None:

@@ -44,6 +44,8 @@ class Labeller:
     def _rank(self, images: list[np.ndarray]) -> Iterator[list[dict[str, Any]]]:
         pixels = centre_crop(torch.from_numpy(np.stack(images)), self._preprocess.size)
         with torch.inference_mode():
-            top = self._network(as_floats(pixels.to(self._device))).float().softmax(1).topk(self._top_k)
-        for scores, indices in zip(top.values.tolist(), top.indices.tolist(), strict=True):
+            logits = self._network(as_floats(pixels.to(self._device))).float()
+        # By logit, because small scores round to equal ones. A tie goes to the first class, as in training.
+        top = logits.argsort(dim=1, descending=True, stable=True)[:, : self._top_k]
+        for scores, indices in zip(logits.softmax(1).gather(1, top).tolist(), top.tolist(), strict=True):
             yield [{"label": self._classes[i], "score": s} for i, s in zip(indices, scores, strict=True)]

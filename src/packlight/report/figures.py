@@ -7,14 +7,17 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from packlight.inference.confusion import Confusion
 from packlight.report import tables
 from packlight.report.runs import Run, by_label
 from packlight.report.text import printable
 
 _TOP1 = "top-1 (%)"
+_MOST_LINES = 60  # With more tasks, a line for each cannot be told apart, and costs megabytes.
 _MOMENT_STYLES = [
     ("before pruning", "0.55", "s"),
     ("after pruning", "C3", "v"),
@@ -47,9 +50,16 @@ def methods_figure(runs: Sequence[Run]) -> Figure:
 
 
 def history_figure(run: Run) -> Figure:
-    """Each task's top-1 as later tasks are added."""
-    matrix = tables.accuracy_matrix(run)
+    """Each task's top-1 as later tasks are added. Of many tasks, only the first and the latest value."""
     figure, (axes,) = _panels(1, 9, 4)
+    if len(ends := 100 * tables.history_table(run)) > _MOST_LINES:
+        axes.plot(ends["at_its_end"].to_numpy(), "o", markersize=4, color="0.75")
+        axes.plot(ends["latest"].to_numpy(), ".", markersize=3, color="C0")
+        _name_ticks(axes, ends.index)
+        axes.set(xlabel="task", ylabel=_TOP1)
+        _legend(figure, axes.lines, ["when finished", "latest"])
+        return figure
+    matrix = tables.accuracy_matrix(run)
     for task, colour in zip(matrix, _colours(len(matrix.columns)), strict=True):
         axes.plot(100 * matrix[task].to_numpy(), marker="o", markersize=4, color=colour)
     _name_ticks(axes, matrix.index)
@@ -90,12 +100,14 @@ def ownership_figure(run: Run) -> Figure:
 
 
 def masks_figure(run: Run) -> Figure:
-    """The share of each layer that each task switches off."""
+    """The share of each layer that each task switches off. Of many tasks, the most, median and least."""
     shares = 100 * tables.masks_table(run)
+    if len(shares.columns) > _MOST_LINES:
+        shares = shares.T.quantile([1, 0.5, 0]).set_axis(["most", "median", "least"]).T
     figure, (axes,) = _panels(1, 9, 4)
     lines = [
         axes.plot(share, marker=".", color=colour)[0]
-        for share, colour in zip(shares.to_numpy().T, _colours(len(run.tasks)), strict=True)
+        for share, colour in zip(shares.to_numpy().T, _colours(len(shares.columns)), strict=True)
     ]
     _name_ticks(axes, [key.removesuffix(".weight") for key in shares.index])
     axes.set(ylabel="masked share of the layer (%)", ylim=(0, None))
@@ -106,16 +118,50 @@ def masks_figure(run: Run) -> Figure:
 def accuracy_figure(runs: Sequence[Run]) -> Figure:
     """Validation top-1 over the steps of training: a line a run, or for one run a line a task."""
     figure, (axes,) = _panels(1, 9, 3.6)
-    lines = (
-        [(run.label, run.curves()) for run in runs]
-        if len(runs) > 1
-        else [*runs[0].curves().groupby("task", sort=False)]
-    )
+    axes.set(xlabel="step", ylabel=_TOP1)
+    lines = [(run.label, run.curves()) for run in runs]
+    if len(runs) == 1:
+        curves = lines[0][1].reindex(columns=["task", "step", "val_top1"])
+        if curves["task"].nunique() > _MOST_LINES:
+            axes.plot(curves["step"], 100 * curves["val_top1"], ".", markersize=3, rasterized=True)
+            return figure
+        lines = [*curves.groupby("task", sort=False)]
     for (_, rows), colour in zip(lines, _colours(len(lines)), strict=True):
         rows = rows.reindex(columns=["step", "val_top1"]).dropna()
         axes.plot(rows["step"], 100 * rows["val_top1"], marker=".", color=colour)
-    axes.set(xlabel="step", ylabel=_TOP1)
     _legend(figure, axes.lines, [label for label, _ in lines])
+    return figure
+
+
+def confusion_figure(run: Run, task: str, split: str = "val") -> Figure:
+    """The share of each of a task's labels that got each prediction."""
+    return matrix_figure(run.confusion(task, split))
+
+
+def matrix_figure(confusion: Confusion) -> Figure:
+    """The same for any confusion matrix. The colours follow the square root, so that rare mistakes show."""
+    counts, classes = confusion.matrix(), confusion.classes
+    shares = 100 * counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    figure, (axes,) = _panels(1, 9, 8)
+    picture = axes.imshow(shares, cmap="Blues", norm=PowerNorm(0.5, 0, 100), interpolation="none")
+    figure.colorbar(picture, shrink=0.5, label="share of the label's images (%)")
+    places = range(0, len(classes), (len(classes) - 1) // 50 + 1)
+    names = [_text(classes[place], 24) for place in places]
+    axes.set_xticks(places, names, rotation=90, fontsize=8)
+    axes.set_yticks(places, names, fontsize=8)
+    axes.set(xlabel="predicted", ylabel="label")
+    return figure
+
+
+def calibration_figure(bins: Sequence[tuple[int, float, float]]) -> Figure:
+    """A reliability diagram, from the number of images, the mean score and the top-1 of each bin."""
+    samples, scores, top1 = np.array(bins).T
+    figure, (axes,) = _panels(1, 6, 4.2)
+    axes.plot([0, 100], [0, 100], color="0.75", linestyle="--")
+    axes.plot(100 * scores, 100 * top1, marker="o", markersize=4)
+    for count, x, y in zip(samples, 100 * scores, 100 * top1, strict=True):
+        axes.annotate(f"{count:,.0f}", (x, y), (0, 6), textcoords="offset points", ha="center", fontsize=8)
+    axes.set(xlabel="mean score (%), with the number of images in each bin", ylabel=_TOP1)
     return figure
 
 

@@ -10,7 +10,7 @@ import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
-from packlight.report import figures, tables
+from packlight.report import by_class, figures, tables
 from packlight.report.cells import cells
 from packlight.report.runs import Run
 from packlight.report.text import printable
@@ -21,7 +21,7 @@ _MAX_UNFOLDED_RUNS = 3
 def render_page(runs: Sequence[Run]) -> str:
     """The methods side by side, then each run."""
     unfolded = len(runs) <= _MAX_UNFOLDED_RUNS
-    return render_template("report.html", runs=runs, unfolded=unfolded, tables=tables, figures=figures)
+    return render_template("report.html", runs=runs, unfolded=unfolded)
 
 
 def render_template(name: str, **values: Any) -> str:
@@ -34,7 +34,7 @@ def render_template(name: str, **values: Any) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals["cells"] = cells
+    environment.globals.update(cells=cells, tables=tables, figures=figures, by_class=by_class)
     environment.filters.update(printable=printable, svg_uri=_svg_uri)
     return environment.get_template(name).render(values)
 

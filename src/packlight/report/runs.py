@@ -1,9 +1,10 @@
 """Runs read back from their folders, and grouped by what they share but the seed."""
 
+import csv
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,36 +13,14 @@ from typing import Any
 import pandas as pd
 import yaml
 
-from packlight.errors import PacklightError, require
+from packlight.errors import PacklightError, listing, require
 from packlight.files import user_path
-from packlight.report import run_files
+from packlight.inference.confusion import Confusion, recorded_confusions
+from packlight.report import grouping, run_files
 from packlight.report.record import RESULTS_VERSION
+from packlight.report.settings import UNDESCRIBED, settings_of
 
 _MARKERS = (run_files.RESULTS, run_files.LAST_CHECKPOINT)
-# They change where or how fast a run goes, and not what it measures.
-_INCIDENTAL = {
-    "root",
-    "workers",
-    "memory_gb",
-    "disk_gb",
-    "on_device",
-    "compile",
-    "cuda_graphs",
-    "allow_import",
-}
-_PACKNET_ONLY = {
-    "prune_ratio",
-    "prune_steps",
-    "accuracy_budget",
-    "reserve",
-    "retrain_lr",
-    "retrain_schedule",
-    "norm",
-    "masks",
-    "mask_lr",
-    "teachers",
-}
-_RESOLVED = {"order", "norm", "backbone", "base"}
 
 
 @dataclass(frozen=True)
@@ -73,6 +52,26 @@ class Run:
             f"{epochs['done']} of {epochs['planned']} epochs" if epochs else "no epoch yet"
         )
 
+    def scores(self, split: str = "val") -> dict[str, dict[str, Any]]:
+        """The results of each task, from `fit` for "val" and from `packlight test` for "test"."""
+        require(split in ("val", "test"), f"split must be val or test, not {split!r}.")
+        return self.tasks if split == "val" else (self.test_results or {}).get("tasks", {})
+
+    def confusions(self, split: str = "val") -> dict[str, Confusion]:
+        """The confusion matrix of each task that has one."""
+        return recorded_confusions(self.scores(split), self.results.get("classes", {}))
+
+    def confusion(self, task: str, split: str = "val") -> Confusion:
+        confusions = self.confusions(split)
+        require(
+            task in confusions,
+            f"run {self.name!r} has no {split} confusion matrix of task {task!r}. "
+            + (
+                f"It has those of {listing(confusions)}." if confusions else "`packlight evaluate` gives one."
+            ),
+        )
+        return confusions[task]
+
     def curves(self) -> pd.DataFrame:
         """metrics.csv: a row an epoch."""
         path = self.folder / run_files.METRICS
@@ -95,13 +94,26 @@ def load_runs(*paths: str | os.PathLike[str]) -> list[Run]:
     folders = list(dict.fromkeys(folder for path in paths for folder in _run_folders(user_path(path))))
     common = Path(os.path.commonpath([folder.parent for folder in folders]))
     runs = [_read(folder, folder.relative_to(common).as_posix()) for folder in folders]
-    return [replace(run, label=_label(run, runs)) for run in runs]
+    return _labelled(runs)
+
+
+def told_apart(runs: Iterable[Run]) -> list[Run]:
+    """The runs, labelled anew if unlike ones share a label, as they can when they are loaded one by one."""
+    given = list(runs)
+    fresh = _labelled(given)
+    pairs = {(old.label, new.label) for old, new in zip(given, fresh, strict=True) if old.finished}
+    return given if len(dict(pairs)) == len(pairs) else fresh
+
+
+def _labelled(runs: Sequence[Run]) -> list[Run]:
+    labels = grouping.labels([run.settings for run in runs])
+    return [replace(run, label=label) for run, label in zip(runs, labels, strict=True)]
 
 
 def by_label(runs: Iterable[Run]) -> dict[str, list[Run]]:
     """The finished runs of each label. A label with none is listed too."""
     groups: defaultdict[str, list[Run]] = defaultdict(list)
-    for run in runs:
+    for run in told_apart(runs):
         groups[run.label] += [run] * run.finished
     return dict(groups)
 
@@ -129,24 +141,17 @@ def _read(folder: Path, name: str) -> Run:
     results = _results(folder / run_files.RESULTS, "finished") or started
     tested = _results(folder / run_files.EVALUATION_RESULTS["test"], "epochs_done")
     is_current = tested and results["finished"] and tested["epochs_done"] == results["epochs"]["done"]
-    settings = {
-        key: value
-        for key, value in {**model.get("init_args", {}), **config.get("data", {})}.items()
-        if key not in _INCIDENTAL and (key not in _PACKNET_ONLY or results["method"] == "PackNetTask")
-    }
-    if trainer := config.get("trainer"):
-        settings["precision"] = trainer.get("precision") or "32-true"
-        settings |= {key: trainer.get(key) for key in ("limit_train_batches", "accumulate_grad_batches")}
-    # What the run used, where the config may only say null.
-    settings["order"] = list(results.get("classes", results["tasks"])) or None
-    if "norm" in settings:
-        settings["norm"] = next(
-            (t.get("norm") for t in reversed(results["tasks"].values())), settings["norm"]
-        )
-    settings |= {key: results[key] for key in ("backbone", "base") if key in results}
-    if not results["tasks"]:  # Too early to know, which must not set the run apart from its other seeds.
-        settings = {k: v for k, v in settings.items() if v is not None or k not in _RESOLVED}
+    settings = settings_of(config, results, _first_steps(folder / run_files.METRICS), name)
+    if UNDESCRIBED in settings:
+        settings["_folder"] = folder  # Runs that were loaded one by one may share a name.
     return Run(folder, name, "", settings, results, tested if is_current else None)
+
+
+def _first_steps(metrics: Path) -> str | None:
+    if not metrics.exists():
+        return None
+    with metrics.open(encoding="utf-8", errors="replace", newline="") as file:
+        return next((row.get("step") for row in csv.DictReader(file)), None)
 
 
 def _config(path: Path) -> dict[str, Any]:
@@ -169,23 +174,3 @@ def _results(path: Path, key: str) -> dict[str, Any] | None:
         f"{path} has format {version}, and this packlight reads up to {RESULTS_VERSION}. Upgrade packlight.",
     )
     return results
-
-
-def _label(run: Run, runs: list[Run]) -> str:
-    """The method, and those of its settings in which the runs differ."""
-    parts = [run.results["method"]]
-    for key, value in run.settings.items():
-        others = [other.settings[key] for other in runs if key in other.settings]
-        if key == "tasks":  # Too long to print, and `order` names the tasks. This tells equal names apart.
-            order = run.settings.get("order")
-            kinds = [other.settings.get(key) for other in runs if other.settings.get("order") == order]
-            unique = [
-                kind for index, kind in enumerate(kinds) if kind is not None and kind not in kinds[:index]
-            ]
-            parts += [f"data #{unique.index(value) + 1}"] if len(unique) > 1 and value is not None else []
-        elif any(other != value for other in others):
-            shown = " ".join(value) if key == "order" and value else value
-            parts.append(
-                f"{key} {shown if isinstance(shown, str) else json.dumps(shown, ensure_ascii=False)}"
-            )
-    return ", ".join(parts)

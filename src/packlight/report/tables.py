@@ -1,10 +1,15 @@
 """Tables of runs, as DataFrames. Accuracies are fractions, and a spread is a sample deviation over seeds."""
 
+import logging
 from collections.abc import Sequence
 
 import pandas as pd
 
-from packlight.report.runs import Run, by_label
+from packlight.report import by_class, grouping
+from packlight.report.flat_tables import LARGEST_MATRIX
+from packlight.report.runs import Run, by_label, told_apart
+
+log = logging.getLogger(__name__)
 
 MOMENTS = ["before_pruning", "after_pruning", "after_retraining"]
 _TERM_COLUMNS = ["loss", "teacher", "student", "weight", "value", "information"]
@@ -12,21 +17,31 @@ _TERM_COLUMNS = ["loss", "teacher", "student", "weight", "value", "information"]
 
 def methods_table(runs: Sequence[Run]) -> pd.DataFrame:
     """A row for each method and its settings. Only finished runs enter the means."""
-    rows = {}
+    rows, runs = {}, told_apart(runs)
     for label, group in by_label(runs).items():
         keys = ["mean_top1", "backward_transfer", "stored_bytes", "seconds"]
         values = pd.DataFrame([run.results for run in group], columns=keys).astype(float)
-        tested = [run.test_results["mean_top1"] for run in group if run.test_results]
         rows[label] = {
             "runs": len(group),
             "unfinished": sum(run.label == label for run in runs) - len(group),
             "top1": values["mean_top1"].mean(),
             "spread": values["mean_top1"].std(),
-            "test_top1": pd.Series(tested if len(tested) == len(group) else [], dtype=float).mean(),
+            "test_top1": pd.Series(_test_scores(group), dtype=float).mean(),
             **values[keys[1:]].mean(),
             "measured_on": ", ".join(sorted(set(_stacked(group, ["evaluated_on"])["evaluated_on"].dropna()))),
         }
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("method")
+
+
+def _test_scores(runs: Sequence[Run]) -> list[float]:
+    """Each run's mean, if all were tested on the same tasks and on as many images of the same split."""
+    tests = [run.test_results for run in runs if run.test_results]
+    images = [
+        {name: (task.get("samples"), task.get("evaluated_on")) for name, task in test["tasks"].items()}
+        for test in tests
+    ]
+    alike = len(tests) == len(runs) and all(own == images[0] for own in images)
+    return [test["mean_top1"] for test in tests] if alike else []
 
 
 def tasks_table(run: Run) -> pd.DataFrame:
@@ -42,6 +57,36 @@ def accuracy_matrix(run: Run) -> pd.DataFrame:
     """Top-1 of each task (columns) after each task (rows)."""
     matrix = run.results.get("accuracy_matrix", {})
     return pd.DataFrame(list(matrix.values()), list(matrix)).rename_axis("after")
+
+
+def has_whole_matrix(run: Run) -> bool:
+    """Whether the run is short enough to record every task after every task."""
+    return len(run.results.get("classes", run.tasks)) <= LARGEST_MATRIX
+
+
+def history_table(run: Run) -> pd.DataFrame:
+    """Each task's top-1 when it was finished, and at its latest measurement."""
+    ends: dict[str, list[float]] = {}
+    for row in run.results.get("accuracy_matrix", {}).values():
+        for task, top1 in row.items():
+            ends.setdefault(task, [top1, top1])[1] = top1
+    return pd.DataFrame(list(ends.values()), list(ends), ["at_its_end", "latest"]).rename_axis("task")
+
+
+def classes_table(run: Run, task: str, split: str = "val") -> pd.DataFrame:
+    """Precision and recall of a task's classes, the lowest recall first."""
+    return by_class.scores_table(run.confusion(task, split))
+
+
+def confusion_table(run: Run, task: str, split: str = "val") -> pd.DataFrame:
+    """The images of each of a task's labels (rows) that got each prediction (columns)."""
+    return by_class.matrix_table(run.confusion(task, split))
+
+
+def weakest_tasks(run: Run, split: str, most: int) -> list[str]:
+    """The tasks with a confusion matrix, in their order. Of more than `most`, those with the lowest top-1."""
+    names, scores = list(run.confusions(split)), run.scores(split)
+    return names if len(names) <= most else sorted(names, key=lambda name: scores[name]["top1"])[:most]
 
 
 def ownership_table(run: Run) -> pd.DataFrame:
@@ -76,12 +121,14 @@ def teachers_table(run: Run) -> pd.DataFrame:
 
 def order_table(runs: Sequence[Run]) -> pd.DataFrame:
     """Each task's top-1 by its place in the sequence, from 1, over runs that differ in their order."""
+    _warn_if_mixed(runs, "order")
     top1 = _stacked(runs, ["top1"]).groupby(["task", "place"])["top1"]
     return top1.agg(runs="count", top1="mean", spread="std")
 
 
 def ratio_table(runs: Sequence[Run]) -> pd.DataFrame:
     """Each task's top-1 around its pruning, over runs that differ in their ratio."""
+    _warn_if_mixed(runs, "prune_ratio")
     groups = _stacked(runs, ["prune_ratio", *MOMENTS]).groupby(["task", "prune_ratio"])
     table = groups[MOMENTS].mean().assign(spread=groups["after_retraining"].std())
     return pd.concat([groups.size().rename("runs"), table], axis="columns")
@@ -89,15 +136,24 @@ def ratio_table(runs: Sequence[Run]) -> pd.DataFrame:
 
 def varies_alone(runs: Sequence[Run], setting: str) -> bool:
     """Whether the finished runs are of one method, and differ in this setting and no other."""
-    finished = [run for run in runs if run.finished]
-    rest = [{**run.settings, setting: None, "method": run.results["method"]} for run in finished]
-    values = [run.settings.get(setting) for run in finished]
-    return any(value != values[0] for value in values) and all(other == rest[0] for other in rest)
+    settings = [run.settings for run in runs if run.finished]
+    return grouping.agree_but_for(settings, setting) and len(set(grouping.labels(settings))) > 1
+
+
+def share_a_ratio(runs: Sequence[Run]) -> bool:
+    """Whether runs with unlike settings prune a task equally, so that `ratio_table` would average them."""
+    rows = _stacked(told_apart(runs), ["prune_ratio", "label"])
+    return bool((rows.groupby(["task", "prune_ratio"])["label"].nunique() > 1).any())
+
+
+def _warn_if_mixed(runs: Sequence[Run], setting: str) -> None:
+    if not grouping.agree_but_for([run.settings for run in runs if run.finished], setting):
+        log.warning("These runs differ in more than %s, so their means mix unlike runs.", setting)
 
 
 def _stacked(runs: Sequence[Run], keys: list[str]) -> pd.DataFrame:
     rows = [
-        {**task, "task": name, "place": place}
+        {**task, "task": name, "place": place, "label": run.label}
         for run in runs
         if run.finished
         for place, (name, task) in enumerate(run.tasks.items(), start=1)

@@ -1,10 +1,11 @@
-"""What Weights & Biases gets beside the curves: the config, the accuracy table and the pack."""
+"""What Weights & Biases gets beside the curves: the config, tables of the results, and the pack."""
 
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
+from packlight.report.flat_tables import flat_tables
 from packlight.training.callbacks.results import ResultFiles
 
 
@@ -22,10 +23,8 @@ class WandbRun(Callback):
         packs = self._files.packs()
         for logger in _loggers(trainer) if packs else ():
             results = self._files.results()
-            matrix = results["accuracy_matrix"]
-            names = list(dict.fromkeys(name for row in matrix.values() for name in row))
-            rows = [[after, *map(row.get, names)] for after, row in matrix.items()]
-            logger.log_table("accuracy", ["after", *names], rows, step=trainer.global_step)
+            for name, (columns, rows) in flat_tables(results).items():
+                logger.log_table(name, columns, rows, step=trainer.global_step)
             logger.experiment.summary.update(
                 {key: results[key] for key in ("mean_top1", "backward_transfer")}
             )

@@ -1,0 +1,111 @@
+"""How well a task's predictions match the labels: accuracy, confusion, calibration and the mistakes."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from packlight.errors import require
+from packlight.images.decoding import UnreadableImageError
+from packlight.inference.confusion import Confusion
+
+TOP_K = 5
+CALIBRATION_BINS = 15
+
+
+class Mistake(NamedTuple):
+    """An image that got another class than its label. `score` is the probability of that other class."""
+
+    path: str
+    label: str
+    predicted: str
+    score: float
+
+
+class Bin(NamedTuple):
+    """The images whose top score lies in one interval: their number, mean score and top-1."""
+
+    samples: int
+    score: float
+    top1: float
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One task on one set of labelled images. `wrong` starts with the most confident mistake."""
+
+    samples: int
+    top5: float | None
+    confusion: Confusion
+    calibration: list[Bin]
+    wrong: list[Mistake]
+    unreadable: list[str]  # A message for each file that was left out.
+
+    @property
+    def top1(self) -> float:
+        return (self.samples - len(self.wrong)) / self.samples
+
+    @property
+    def ece(self) -> float:
+        """Expected calibration error: the gap between score and top-1 in each bin, weighted by its size."""
+        return sum(one.samples * abs(one.score - one.top1) for one in self.calibration) / self.samples
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values. An undefined precision or recall is 0, as in scikit-learn."""
+        per_class = {
+            name: {**own._asdict(), "precision": own.precision or 0.0, "recall": own.recall or 0.0}
+            for name, own in self.confusion.per_class().items()
+        }
+        return {
+            "top1": self.top1,
+            "top5": self.top5,
+            "samples": self.samples,
+            "ece": self.ece,
+            "classes": list(self.confusion.classes),
+            "per_class": per_class,
+            "confusion": self.confusion.matrix().tolist(),
+            "wrong": [mistake._asdict() for mistake in self.wrong],
+            "unreadable": self.unreadable,
+        }
+
+
+def score_predictions(
+    predictions: Iterable[dict[str, Any] | UnreadableImageError],
+    labels: Mapping[str, str],
+    classes: Sequence[str],
+) -> Evaluation:
+    """Compare what a `Labeller` with `TOP_K` gives with the label of each path."""
+    index, pairs = {name: number for number, name in enumerate(classes)}, Counter[tuple[int, int]]()
+    scores, hits, wrong, unreadable, in_top5 = [], [], [], [], 0
+    for result in predictions:
+        if isinstance(result, UnreadableImageError):
+            unreadable.append(str(result))
+            continue
+        path, predicted, score = result["path"], result["label"], result["score"]
+        require(math.isfinite(score), f"the task's logits for {path!r} are NaN or infinite.")
+        label = labels[path]
+        pairs[index[label], index[predicted]] += 1
+        in_top5 += any(guess["label"] == label for guess in result["top_k"])
+        scores.append(score)
+        hits.append(predicted == label)
+        if predicted != label:
+            wrong.append(Mistake(path, label, predicted, score))
+    require(scores, f"none of the {len(unreadable)} image(s) could be read.")
+    return Evaluation(
+        samples=len(scores),
+        top5=in_top5 / len(scores) if len(classes) > TOP_K else None,
+        confusion=Confusion(classes, [(*pair, count) for pair, count in sorted(pairs.items())]),
+        calibration=calibration_bins(np.array(scores), np.array(hits)),
+        wrong=sorted(wrong, key=lambda mistake: -mistake.score),
+        unreadable=unreadable,
+    )
+
+
+def calibration_bins(scores: np.ndarray, hits: np.ndarray) -> list[Bin]:
+    """Those of the equal intervals of (0, 1] that hold any top score."""
+    numbers = np.ceil(scores * CALIBRATION_BINS)
+    members = (numbers == number for number in np.unique(numbers))
+    return [Bin(int(own.sum()), float(scores[own].mean()), float(hits[own].mean())) for own in members]

@@ -1,0 +1,24 @@
+"""A confusion matrix as tables, the same for an evaluation and for a task of a run."""
+
+import pandas as pd
+
+from packlight.inference.confusion import ClassScore, Confusion
+
+
+def scores_table(confusion: Confusion) -> pd.DataFrame:
+    """A row for each class that has images or was predicted, the lowest recall first."""
+    scores = {name: own for name, own in confusion.per_class().items() if own.samples or own.predictions}
+    table = pd.DataFrame(list(scores.values()), list(scores), ClassScore._fields).rename_axis("class")
+    return table.astype({"precision": float, "recall": float}).sort_values("recall", kind="stable")
+
+
+def matrix_table(confusion: Confusion) -> pd.DataFrame:
+    """The images of each label (rows) that got each prediction (columns)."""
+    classes = list(confusion.classes)
+    return pd.DataFrame(confusion.matrix(), classes, classes).rename_axis("label")
+
+
+def confusions_table(confusion: Confusion) -> pd.DataFrame:
+    """A row for each pair of a label and another prediction, the most frequent first."""
+    cells = [(label, predicted, count) for label, predicted, count in confusion.cells() if label != predicted]
+    return pd.DataFrame(cells, columns=["label", "predicted", "samples"]).set_index("label")

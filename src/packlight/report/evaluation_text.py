@@ -1,0 +1,47 @@
+"""An evaluation as plain text for a terminal. Long lists are cut short, and say so."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from packlight.inference.evaluation import Evaluation
+from packlight.report import by_class
+from packlight.report.text import table
+
+_MOST_CLASSES, _MOST_ROWS, _LARGEST_MATRIX = 20, 10, 10
+
+
+def as_text(evaluation: Evaluation) -> str:
+    """The totals, the classes, their confusion and the mistakes."""
+    confusion = evaluation.confusion
+    top5 = "" if evaluation.top5 is None else f", top-5 {evaluation.top5:.1%}"
+    header, scores = (
+        ["class", "precision", "recall", "images", "predictions"],
+        by_class.scores_table(confusion),
+    )
+    parts = [
+        f"top-1 {evaluation.top1:.1%}{top5}, calibration error {evaluation.ece:.1%}, "
+        f"{evaluation.samples:,} images",
+        _section("Classes, lowest recall first", header, _rows(scores), _MOST_CLASSES),
+    ]
+    if len(confusion.classes) <= _LARGEST_MATRIX:
+        matrix = _rows(by_class.matrix_table(confusion))
+        parts.append(
+            _section("Confusion, a column for each prediction", ["label", *confusion.classes], matrix)
+        )
+    else:
+        pairs = _rows(by_class.confusions_table(confusion))
+        parts.append(_section("Confusions, most frequent first", ["label", "predicted", "images"], pairs))
+    header = ["path", "label", "predicted", "score"]
+    parts.append(_section("Mistakes, most confident first", header, evaluation.wrong))
+    return "\n\n".join(filter(None, parts))
+
+
+def _section(title: str, header: list[str], rows: Sequence[Sequence[Any]], most: int = _MOST_ROWS) -> str:
+    shown = f" ({most} of {len(rows):,}; --json has all)" if len(rows) > most else ""
+    return f"{title}{shown}\n{table(header, rows[:most])}" if rows else ""
+
+
+def _rows(frame: pd.DataFrame) -> list[list[Any]]:
+    return [[None if pd.isna(value) else value for value in row] for row in frame.itertuples(name=None)]

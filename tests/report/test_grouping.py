@@ -1,0 +1,201 @@
+"""Runs share a row if, and only if, their files differ in nothing but the seed and incidentals."""
+
+import inspect
+import json
+import shutil
+from functools import reduce
+from pathlib import Path
+
+import pytest
+import yaml
+from lightning.pytorch import Trainer, seed_everything
+from support import TASKS, WIDTHS, cli, fit, results, write_images
+
+import packlight
+from packlight.report import settings, tables
+from packlight.report.runs import load_run, load_runs
+
+OLD = dict.fromkeys(
+    ["results/fingerprints", "results/arguments", "results/devices", "results/batch_size"], ...
+)
+PRINTS = {"results/fingerprints": {"a": "0a", "b": "0b", "c": "0c"}}
+CHANGED = {"results/fingerprints": {"a": "0a", "b": "ff", "c": "0c"}}
+FOLDERS = {"config/data/tasks": [{"name": name, "root": name} for name in "abc"], "config/data/root": "/here"}
+PYTHON = {"config": ..., **PRINTS, "results/arguments": {"lr": 0.1}, "results/devices": 1}
+CHECKPOINT = "lightning.pytorch.callbacks.ModelCheckpoint"
+
+
+@pytest.fixture
+def edited(digits_run):
+    """Writes copies of a run as an earlier release left it, with some values set, or removed by `...`."""
+
+    def edited(*changes):
+        for seed, change in enumerate(changes):
+            files = {"config": yaml.safe_load((digits_run / "config.yaml").read_text())}
+            files["results"] = results(digits_run)
+            for path, value in {
+                **OLD,
+                "config/seed_everything": seed,
+                "results/seed": seed,
+                **change,
+            }.items():
+                *parents, key = path.split("/")
+                holder = reduce(dict.get, parents, files)
+                holder.pop(key, None)
+                holder.update({} if value is ... else {key: json.loads(json.dumps(value))})
+            folder = Path(f"runs/{seed}")
+            folder.mkdir(parents=True)
+            shutil.copy(digits_run / "metrics.csv", folder)
+            names = {"config": "config.yaml", "results": "results.json", "tested": "results-test.json"}
+            for name, content in files.items():
+                (folder / names[name]).write_text(json.dumps(content))
+        return load_runs("runs")
+
+    return edited
+
+
+def model(**values):
+    return {f"config/model/init_args/{key}": value for key, value in values.items()}
+
+
+def trainer(**values):
+    return {f"config/trainer/{key}": value for key, value in values.items()}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "shown"),
+    [
+        (FOLDERS, {**FOLDERS, "config/data/root": "/there"}, "data #2"),
+        ({**FOLDERS, **PRINTS}, {**FOLDERS, **CHANGED}, "data #2"),
+        (PRINTS, {**PRINTS, "config/data/tasks": [{**TASKS[0], "augment": []}, *TASKS[1:]]}, "data #2"),
+        ({}, {"results/classes/b": ["4", "3"]}, "data #2"),
+        ({}, {"results/tasks/b/samples": 5}, "variant 2"),
+        ({}, {"config/data/augment": []}, "augment []"),
+        ({}, trainer(devices=2), "devices 2"),
+        ({}, trainer(devices=[0, 1], num_nodes=2), "devices 4"),
+        ({"results/devices": 1}, {"results/devices": 8}, "devices 8"),
+        ({}, trainer(gradient_clip_val=0.5), "gradient_clip_val 0.5"),
+        ({}, trainer(limit_val_batches=2), "limit_val_batches 2"),
+        (trainer(limit_train_batches=1.0), trainer(limit_train_batches=1), "limit_train_batches 1"),
+        ({}, trainer(sync_batchnorm=True), "sync_batchnorm true"),
+        ({}, trainer(callbacks=[{"class_path": "mine.Noise"}]), "mine.Noise"),
+        (model(label_smoothing=...), model(label_smoothing=0.1), "label_smoothing 0.1"),
+        ({}, model(strength=5), "strength 5"),
+        (model(root=1), model(root=2), "root 2"),
+        (model(batch_size=1), model(batch_size=2), "model.batch_size 2"),
+        (model(flavour="1"), model(flavour=1), "flavour 1, variant 2"),
+        (model(sizes=[1] * 99), model(sizes=[2] * 99), "sizes #2"),
+        ({"results/method": "Mine"}, {"results/method": "Mine", **model(reserve=3)}, "reserve 3"),
+        ({"config/model/class_path": "a.Net"}, {"config/model/class_path": "b.Net"}, "b.Net"),
+        (model(pack="/a"), model(pack="/b"), "pack /b"),
+        (
+            {"results/tasks/a/recorded": True},
+            {"results/tasks/a/recorded": True, "results/tasks/a/top1": 0},
+            "2",
+        ),
+        ({"config": ...}, {"config": ...}, "run 1"),
+        (PYTHON, {**PYTHON, "results/arguments": {"lr": 0.2}}, "lr 0.2"),
+        (PYTHON, {**PYTHON, **CHANGED}, "data #2"),
+        ({**PYTHON, "results/batch_size": 8}, {**PYTHON, "results/batch_size": 4}, "batch_size 4"),
+        (
+            {**PYTHON, "results/data_arguments": {"image_size": 8}},
+            {**PYTHON, "results/data_arguments": {"image_size": 9}},
+            "image_size 9",
+        ),
+        (
+            {**PYTHON, "results/trainer_arguments": {"precision": "32-true"}},
+            {**PYTHON, "results/trainer_arguments": {"precision": "16-mixed"}},
+            "precision 16-mixed",
+        ),
+        (PRINTS, PYTHON, "no config"),
+    ],
+)
+def test_unlike_runs_get_rows_of_their_own(first, second, shown, edited):
+    runs = edited(first, second)
+    assert tables.methods_table(runs)["runs"].tolist() == [1, 1]
+    assert shown in runs[1].label
+    assert tables.methods_table([load_run(run.folder) for run in runs])["runs"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({**FOLDERS, **PRINTS}, {**FOLDERS, **PRINTS, "config/data/root": "/there"}),
+        (FOLDERS, {**FOLDERS, **PRINTS, "results/devices": 1, "results/batch_size": 16}),
+        ({}, {"results/arguments": {"epochs": 2, "_instantiator": "x", "overrides": [], "future": None}}),
+        ({}, model(label_smoothing=..., prune_steps=..., masks=..., base=...) | {"results/base": ...}),
+        ({}, {"config/data/split_seed": ..., "config/data/tasks": TASKS, "config/data/workers": 3}),
+        ({}, trainer(precision=32, devices=1, limit_val_batches=1.0, sync_batchnorm=..., max_epochs=99)),
+        ({}, trainer(callbacks=[{"class_path": CHECKPOINT, "init_args": {"dirpath": "seed1"}}])),
+        (
+            model(overrides=[{"task": "a", "lr": 1, "phase": None}]),
+            model(overrides=[{"lr": 1.0, "task": "a"}]),
+        ),
+        (PYTHON, {**PYTHON, "results/arguments": {"lr": 0.1, "clip_norm": 1}}),
+    ],
+)
+def test_like_runs_share_a_row(first, second, edited):
+    assert tables.methods_table(edited(first, second))["runs"].to_dict() == {"PackNetTask": 2}
+
+
+def test_an_old_run_joins_neither_of_two_versions_of_its_images(edited):
+    runs = edited(FOLDERS, {**FOLDERS, **PRINTS}, {**FOLDERS, **CHANGED})
+    assert tables.methods_table(runs)["runs"].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(("samples", "is_shown"), [(9, True), (8, False)])
+def test_scores_on_other_test_images_are_not_averaged(samples, is_shown, edited):
+    tested = {"format_version": 2, "mean_top1": 0.5, "epochs_done": 9}
+    runs = edited(*({"tested": {**tested, "tasks": {"a": {"samples": count}}}} for count in (9, samples)))
+    assert (tables.methods_table(runs)["test_top1"] == 0.5).tolist() == [is_shown]
+
+
+def test_a_study_is_drawn_only_if_its_means_are_of_like_runs(edited, caplog):
+    def ratios(*values):
+        pruned = {f"results/tasks/{name}/prune_ratio": one for name, one in zip("abc", values, strict=True)}
+        return {**pruned, **model(prune_ratio=values), **PRINTS}
+
+    runs = edited(
+        ratios(0.5, 0.5, 0.5), ratios(0.9, 0.9, 0.9), ratios(0.9, 0.5, 0.5), ratios(0, 0, 0) | CHANGED
+    )
+    for other, is_drawn in ((1, True), (2, False), (3, False)):
+        assert cli("report", "runs/0", f"runs/{other}") == 0
+        assert ("Pruning ratio" in Path("report.html").read_text("utf-8")) == is_drawn
+    tables.ratio_table(runs)
+    assert "differ in more than prune_ratio" in caplog.text
+
+
+def test_real_runs_on_other_images_or_from_python_are_told_apart():
+    for seed in (0, 1):
+        write_images(f"images{seed}/t", seed=seed)
+        tasks = {"data.tasks": [{"name": "t", "root": "t"}], "data.root": f"images{seed}"}
+        fit(f"runs/command{seed}", {**tasks, "model.epochs": 1, "model.retrain_epochs": 0})
+    quiet = dict.fromkeys(
+        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+    )
+    for name, lr, limit in (("a", 0.1, None), ("b", 0.01, None), ("c", 0.1, 1)):
+        seed_everything(0, verbose=False)
+        module = packlight.Classifier(backbone_args={"widths": WIDTHS}, epochs=1, lr=lr)
+        own = {"default_root_dir": f"runs/{name}", "limit_train_batches": limit, "max_epochs": -1}
+        data = packlight.TaskData(TASKS[:1], image_size=8, batch_size=16)
+        Trainer(accelerator="cpu", **own, **quiet).fit(module, datamodule=data)
+    assert tables.methods_table(load_runs("runs"))["runs"].tolist() == [1] * 5
+
+
+def test_the_defaults_are_those_of_the_constructors():
+    def defaults(*classes):
+        constructors = (vars(kind)["__init__"] for kind in classes if "__init__" in vars(kind))
+        parameters = [p for one in constructors for p in inspect.signature(one).parameters.values()]
+        return {p.name: p.default for p in parameters if p.default not in (None, p.empty)}
+
+    methods = [getattr(packlight, name) for name in packlight.__all__]
+    methods = [kind for kind in methods if isinstance(kind, type) and issubclass(kind, packlight.TaskModule)]
+    of_models = defaults(
+        *(k for kind in methods for k in kind.__mro__ if k.__module__.startswith("packlight"))
+    )
+    by_method = {"epochs", "temperature"}  # Every release has recorded these.
+    for key in of_models.keys() - settings.INCIDENTAL_TO_MODEL - by_method:
+        assert settings.MODEL_DEFAULTS.get(key) == of_models[key], key
+    of_data = defaults(packlight.TaskData)
+    for key in of_data.keys() - settings.INCIDENTAL_TO_DATA:
+        assert settings.DATA_DEFAULTS.get(key) == of_data[key], key
