@@ -183,6 +183,13 @@ def test_the_page_and_the_terminal_show_the_numbers_and_keep_names_as_text(pack,
         assert abs(np.asarray(thumbnail.convert("L"), int) - np.asarray(Image.open(path))).mean() < 5
 
 
+def test_images_without_a_mistake_get_a_page_too(pack, scored):
+    for mistake in scored("images")["wrong"]:
+        Path(mistake["path"]).unlink()
+    assert cli("evaluate", pack, "images", "--html", "page.html") == 0
+    assert {"100.0%", "Every image got its label."} <= set(Page(Path("page.html").read_text("utf-8")).text)
+
+
 def test_few_classes_have_no_top5_and_a_task_is_chosen_by_name(capsys):
     random_pack("pack.safetensors", tasks=4)
     write_images("images", ["class 1", "class 0"])

@@ -182,6 +182,13 @@ def test_real_runs_on_other_images_or_from_python_are_told_apart():
     assert tables.methods_table(load_runs("runs"))["runs"].tolist() == [1] * 5
 
 
+def test_a_run_that_was_resumed_at_another_rate_stands_apart(digits_run):
+    fit("mended", {"model.lr": 0.5, "trainer.max_epochs": 1})
+    assert cli("fit", "--ckpt_path", "mended/last.ckpt", "--model.lr", "null") == 0
+    labels = [run.label for run in load_runs(digits_run, "mended")]
+    assert labels == ["PackNetTask, variant 1", "PackNetTask, variant 2"]
+
+
 def test_the_defaults_are_those_of_the_constructors():
     def defaults(*classes):
         constructors = (vars(kind)["__init__"] for kind in classes if "__init__" in vars(kind))

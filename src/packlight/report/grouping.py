@@ -11,11 +11,11 @@ from packlight.report.settings import (
     DATA_FACTS,
     FINGERPRINTS,
     FINISHED,
+    FIRST_EPOCH,
     METHOD,
     MODEL_DEFAULTS,
     RESOLVED,
     SOURCES,
-    STEPS,
     UNDESCRIBED,
     Settings,
     known_sections,
@@ -39,7 +39,7 @@ def labels(runs: Sequence[Settings]) -> list[str]:
 def agree_but_for(runs: Sequence[Settings], setting: str) -> bool:
     """Whether these finished runs are alike in all but one setting, and what follows from it."""
     comparable = _comparable(runs)
-    rest = _distinct({**own, setting: None, STEPS: None} for own in comparable)
+    rest = _distinct({**own, setting: None, FIRST_EPOCH: None} for own in comparable)
     return len(rest) <= 1 and len(_distinct(comparable)) == len(_distinct(c.get(setting) for c in comparable))
 
 

@@ -141,17 +141,22 @@ def _read(folder: Path, name: str) -> Run:
     results = _results(folder / run_files.RESULTS, "finished") or started
     tested = _results(folder / run_files.EVALUATION_RESULTS["test"], "epochs_done")
     is_current = tested and results["finished"] and tested["epochs_done"] == results["epochs"]["done"]
-    settings = settings_of(config, results, _first_steps(folder / run_files.METRICS), name)
+    settings = settings_of(config, results, _first_epoch(folder / run_files.METRICS), name)
     if UNDESCRIBED in settings:
         settings["_folder"] = folder  # Runs that were loaded one by one may share a name.
     return Run(folder, name, "", settings, results, tested if is_current else None)
 
 
-def _first_steps(metrics: Path) -> str | None:
+def _first_epoch(metrics: Path) -> tuple[str | None, str] | None:
+    """Its steps and its learning rate. A run that was resumed with other settings has only the later ones."""
     if not metrics.exists():
         return None
     with metrics.open(encoding="utf-8", errors="replace", newline="") as file:
-        return next((row.get("step") for row in csv.DictReader(file)), None)
+        row = next(csv.DictReader(file), {})
+    try:  # Rounded, because the last digits of a cosine depend on the platform.
+        return row.get("step"), f"{float(row.get('lr') or 0):.6g}"
+    except ValueError:
+        raise PacklightError(f"{metrics} is damaged. Mend it, or move it away.") from None
 
 
 def _config(path: Path) -> dict[str, Any]:

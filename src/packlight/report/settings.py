@@ -6,7 +6,7 @@ from typing import Any
 Settings = dict[str, Any]
 
 # Beside the settings there are facts, whose keys start with an underscore. A label does not spell them out.
-METHOD, FINISHED, STEPS = "_method", "_finished", "_steps in the first epoch"
+METHOD, FINISHED, FIRST_EPOCH = "_method", "_finished", "_first epoch"
 SOURCES, FINGERPRINTS, CLASSES = "_sources", "_fingerprints", "_classes"
 DATA_FACTS = (SOURCES, FINGERPRINTS, CLASSES, "_preparation")
 # The name of a run whose files say too little to compare it with any other.
@@ -65,7 +65,7 @@ _PREPARATION = ("augment", "resize", "keep_aspect")
 _DIGITS = [{"name": "digits", "source": "digits", "split": 3}]
 
 
-def settings_of(config: dict[str, Any], results: dict[str, Any], steps: str | None, name: str) -> Settings:
+def settings_of(config: dict[str, Any], results: dict[str, Any], first_epoch: object, name: str) -> Settings:
     """A run's settings and facts. What its files leave open has no key."""
     # A run from Python has no config, and only what its results record.
     data = {**(config.get("data") or {}), **results.get("data_arguments", {})}
@@ -79,7 +79,7 @@ def settings_of(config: dict[str, Any], results: dict[str, Any], steps: str | No
         settings = {key: value for key, value in settings.items() if value is not None or key not in RESOLVED}
     if not ("model" in config or "arguments" in results) or not (data or "fingerprints" in results):
         settings[UNDESCRIBED] = name
-    return settings | _facts(results, steps)
+    return settings | _facts(results, first_epoch)
 
 
 def known_sections(settings: Settings) -> tuple[bool, bool]:
@@ -148,8 +148,8 @@ def _only_watches(callback: Any) -> bool:
     return path.startswith(("lightning.", "packlight.")) and path.endswith(_ONLOOKERS)
 
 
-def _facts(results: dict[str, Any], steps: str | None) -> Settings:
-    """What shows a difference in the images, the devices or an earlier pack that no setting shows."""
+def _facts(results: dict[str, Any], first_epoch: object) -> Settings:
+    """What shows a difference in the images, the training or an earlier pack that no setting shows."""
     facts = {METHOD: results["method"], FINISHED: results["finished"]}
     facts |= {f"_{key}": results[key] for key in ("fingerprints", "classes") if results.get(key)}
     if results["finished"]:
@@ -159,5 +159,5 @@ def _facts(results: dict[str, Any], steps: str | None) -> Settings:
         }
         facts["_validation images"] = {name: own[1:3] for name, own in scored.items() if not own[0]}
         facts["_earlier tasks"] = {name: own for name, own in scored.items() if own[0]}
-        facts[STEPS] = steps
+        facts[FIRST_EPOCH] = first_epoch
     return facts
