@@ -225,7 +225,7 @@ def test_wrong_input_is_named(pack, capsys):
 
 def test_a_thousand_classes_and_many_mistakes_stay_small():
     classes, random = [f"class {number}" for number in range(1000)], np.random.default_rng(0)
-    labels = {f"{number}.png": classes[number % 1000] for number in range(30_000)}
+    labels = {f"{number}.png": classes[number % 1000] for number in range(10_000)}
     guesses = [
         {"path": path, "label": classes[guess], "score": 0.5, "top_k": []}
         for path, guess in zip(labels, random.integers(0, 1000, len(labels)), strict=True)

@@ -153,7 +153,8 @@ def test_scores_on_other_test_images_are_not_averaged(samples, is_shown, edited)
 def test_a_study_is_drawn_only_if_its_means_are_of_like_runs(edited, caplog):
     def ratios(*values):
         pruned = {f"results/tasks/{name}/prune_ratio": one for name, one in zip("abc", values, strict=True)}
-        return {**pruned, **model(prune_ratio=values), **PRINTS}
+        slow_to_draw = ["results/accuracy_matrix", *(f"results/tasks/{name}/after_pruning" for name in "abc")]
+        return {**pruned, **model(prune_ratio=values), **PRINTS, **dict.fromkeys(slow_to_draw, ...)}
 
     runs = edited(
         ratios(0.5, 0.5, 0.5), ratios(0.9, 0.9, 0.9), ratios(0.9, 0.5, 0.5), ratios(0, 0, 0) | CHANGED
