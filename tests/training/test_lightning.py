@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Trainer, seed_everything
 from promises.outputs import RELEASE
 from support import ON_A_BASE, TASKS, WIDTHS, fit, images_of, logits, pack_bytes, pack_of, probe, results
 from torch.utils.data import DataLoader, TensorDataset
@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import packlight
 from packlight import PacklightError, PackNetTask, TaskData
 from packlight.data.tasks import TaskSpec, select_tasks
+from packlight.report.runs import by_label, load_runs
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SMALL = {"backbone_args": {"widths": WIDTHS}, "epochs": 2, "retrain_epochs": 1}
@@ -146,3 +147,21 @@ def test_predict_takes_task_data_or_plain_images(digits_run):
         quiet().predict(PackNetTask(), labelled)
     with pytest.raises(PacklightError, match="name one of the tasks 'a', 'b', 'c'"):
         module(probe())
+
+
+def test_a_report_averages_runs_from_python_only_if_their_data_and_trainer_agree():
+    for name, (seed, data, trainer) in {
+        "first": (0, {}, {}),
+        "second": (1, {}, {}),
+        "augment": (0, {"augment": []}, {}),
+        "clipped": (0, {}, {"gradient_clip_val": 0.1, "gradient_clip_algorithm": "value"}),
+    }.items():
+        seed_everything(seed)
+        module = packlight.Classifier(backbone_args={"widths": WIDTHS}, epochs=1)
+        quiet(f"runs/{name}", **trainer).fit(module, TaskData(TASKS[:1], image_size=8, **data))
+    groups = by_label(load_runs("runs")).values()
+    assert sorted([run.name for run in group] for group in groups) == [
+        ["augment"],
+        ["clipped"],
+        ["first", "second"],
+    ]

@@ -99,7 +99,10 @@ class TaskData(LightningDataModule):
             skip_unreadable: Leave out files that cannot be decoded, in place of stopping.
         """
         super().__init__()
-        refuse_empty("data", TaskData.__init__, locals())
+        self.arguments = {
+            name: value for name, value in locals().items() if name not in ("self", "__class__")
+        }
+        refuse_empty("data", TaskData.__init__, self.arguments)
         require(batch_size >= 1, f"data.batch_size must be 1 or more, not {batch_size}.")
         require(
             image_size is None or image_size >= 1, f"data.image_size must be 1 or more, not {image_size}."

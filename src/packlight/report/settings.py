@@ -58,7 +58,7 @@ _ONLOOKERS = ("Checkpoint", "Monitor", "Bar", "Summary", "Timer")  # How the nam
 _BASELINES = {"ClassifierOnly", "IndividualNetworks", "JointTraining", "LwF", "FineTune"}
 _UNUSED_BY_BASELINES = {
     *("prune_ratio", "prune_steps", "accuracy_budget", "reserve", "retrain_lr", "retrain_schedule"),
-    *("norm", "masks", "mask_lr", "teachers"),
+    *("norm", "masks", "mask_lr", "teachers", "update"),
 }
 _NAME_FILES = {"pack", "teacher", "teachers"}
 _PREPARATION = ("augment", "resize", "keep_aspect")

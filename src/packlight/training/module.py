@@ -35,6 +35,7 @@ from packlight.training.callbacks.results import BoundaryScores, ResultFiles, Sc
 from packlight.training.callbacks.statistics import Recalibration
 from packlight.training.callbacks.wandb_run import WandbRun
 from packlight.training.checkpoint import CHECKPOINT_VERSION, for_lightning, mismatch, saved_state
+from packlight.training.circumstances import circumstances
 from packlight.training.journal import with_journal
 from packlight.training.method import Method
 from packlight.training.multihead import Multihead
@@ -216,9 +217,8 @@ class TaskModule(Method):
             "backbone": self.spec.name,
             "seed": self.settings.seed,
             "arguments": plain_values(self.hparams),
-            "devices": trainer.world_size,
-            "batch_size": self.data.batch_size,
             "fingerprints": self._fingerprints,
+            **circumstances(trainer, self.data, has_config=self.config is not None),
         }
         outputs = (self.contents, self.pack_file, self.findings)
         files = ResultFiles(progress, record, self.tasks, facts, *outputs, sparingly=self.journal is not None)
