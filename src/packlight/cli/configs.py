@@ -6,60 +6,16 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-import yaml
-
 from packlight.cli.shipped import shipped_configs, shipped_name
-from packlight.errors import PacklightError, require
+from packlight.cli.yaml_text import parse_yaml
+from packlight.errors import require
 from packlight.files import user_path
 
-# YAML would turn a task named 007, 1.10 or no into a number or a boolean.
-_TEXT_KEYS = {
-    "name",
-    "task",
-    "teacher_task",
-    "classes",
-    "order",
-    "root",
-    "default_root_dir",
-    "pack",
-    "teacher",
-}
 _TEXT_FLAGS = re.compile(r"--model\.(init_args\.)?(?P<key>teacher|teacher_task|pack)")
+_NAMES_FLAGS = re.compile(r"--data\.order|--model\.(init_args\.)?update")
 _STRUCTURED_FLAGS = re.compile(
     r"--(data|model|data\.tasks|model\.(init_args\.)?(overrides|teachers|pairs))\+?"
 )
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"]
-        for key, value in node.value:
-            if keys.count(key.value) > 1:
-                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
-            if isinstance(key, yaml.ScalarNode) and key.value in _TEXT_KEYS:
-                for scalar in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                    if isinstance(scalar, yaml.ScalarNode) and not scalar.tag.endswith(":null"):
-                        scalar.tag = "tag:yaml.org,2002:str"
-        return super().construct_mapping(node, deep)
-
-
-# PyYAML follows YAML 1.1, in which 1e-3 is text.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-)
-
-
-def parse_yaml(content: bytes | str, origin: object) -> Any:
-    """YAML in which names stay text. Bytes may be UTF-8 or UTF-16."""
-    try:
-        return yaml.load(content, _Loader)
-    except yaml.reader.ReaderError as error:
-        raise PacklightError(
-            f"{origin} is not UTF-8 text (byte {error.position}). Save it as UTF-8."
-        ) from None
-    except yaml.MarkedYAMLError as error:
-        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise PacklightError(f"{origin} is not valid YAML{line}: {error.problem}.") from None
 
 
 def read_config(name: str) -> dict[str, Any]:
@@ -87,6 +43,12 @@ def flag_value(args: list[str], *flags: str) -> str | None:
     return values[-1] if values else None
 
 
+def without_flags(args: list[str], *flags: str) -> list[str]:
+    """The arguments without these flags and their values."""
+    dropped = {index + step for index, arg in enumerate(args[:-1]) if arg in flags for step in (0, 1)}
+    return [arg for index, arg in enumerate(args) if index not in dropped]
+
+
 def model_settings(inlined: list[str]) -> set[str]:
     """The names of the model's settings that these arguments set. Changing the class may drop some."""
     names = set()
@@ -108,9 +70,16 @@ def inline_configs(args: list[str]) -> list[str]:
             result[index] = json.dumps(read_config(value), default=str)
         elif _STRUCTURED_FLAGS.fullmatch(flag) and value.lstrip().startswith(("[", "{")):
             result[index] = json.dumps(parse_yaml(value, flag), default=str)
-        elif flag == "--data.order":
-            result[index] = json.dumps(parse_yaml(f"order: {value}", flag)["order"])
+        elif _NAMES_FLAGS.fullmatch(flag):
+            result[index] = json.dumps(_names(value, flag))
         elif text_flag := _TEXT_FLAGS.fullmatch(flag):
             setting = {text_flag["key"]: None if value == "null" else value}
             result[index - 1 : index + 1] = "--model", json.dumps({"init_args": setting})
     return result
+
+
+def _names(value: str, flag: str) -> Any:
+    """A list of task names, or one name as it is."""
+    if value in ("", "null") or value.lstrip().startswith(("[", "- ")):
+        return parse_yaml(value, flag, key="order")
+    return [value]
