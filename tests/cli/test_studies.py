@@ -82,3 +82,20 @@ def test_a_faulty_config_stops_the_study_at_once(launched):
     assert cli("study", "methods", "--model.backbone", "nothing") == 1
     assert len(launched) == 1
     assert cli("study", "methods", "--methods", "joint", "--seeds", 0, *SHARED) == 0
+
+
+def test_the_record_of_a_study_keeps_its_form(launched):
+    """Folders that are on disk are compared with it byte for byte."""
+    shared = [
+        "--data.tasks",
+        "[{name: é, source: digits}]",
+        "--data.order",
+        "[é]",
+        "--model.backbone",
+        "none",
+    ]
+    assert cli("study", "ratio", *shared, "--trainer.devices", 1) == 1
+    assert Path("runs/ratio/study.json").read_text() == (
+        r'{"format_version": 1, "settings": [["--data.tasks", "[{\"name\": \"\\u00e9\", \"source\": '
+        r'\"digits\"}]"], ["--data.order", "[\"\\u00e9\"]"], ["--model.backbone", "none"]]}'
+    )

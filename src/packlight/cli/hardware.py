@@ -27,3 +27,9 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_MMAP_THRESHOLD, 32 << 20)  # Larger blocks stay apart, or they would fragment the heap.
         mallopt(_TRIM_THRESHOLD, 1 << 30)
+
+
+def visible_gpus() -> list[str]:
+    """This process's GPUs, each as CUDA_VISIBLE_DEVICES would name it."""
+    count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [name.strip() for name in named.split(",")][:count] if named else list(map(str, range(count)))

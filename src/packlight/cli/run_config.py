@@ -42,14 +42,24 @@ def inheritable(config: dict[str, Any], command: str) -> dict[str, Any]:
     return {**config, "trainer": trainer if command == "fit" else {"precision": trainer["precision"]}}
 
 
-def choose_precision(config: Namespace, saved: dict[str, Any] | None) -> None:
+def choose_precision(config: Namespace, saved: dict[str, Any] | None, on_this_machine: bool) -> None:
     """Where none is set, take the checkpoint's, or else the one that suits the hardware."""
     trainer = config.trainer
     if trainer.precision is None and saved:
         trainer.precision = saved["config"] and saved["config"]["trainer"]["precision"]
     elif trainer.precision is None and not trainer.plugins:
         suits = pkgutil.resolve_name(config.model.class_path).suits_mixed_precision
-        trainer.precision = default_precision(trainer.accelerator) if suits else None
+        usual = default_precision(trainer.accelerator) if on_this_machine else "32-true"
+        trainer.precision = usual if suits else None
+
+
+def only_for_checks(config: Namespace, on_this_machine: bool) -> None:
+    """Ask for no hardware that only a job will have."""
+    config.trainer.update(Namespace(devices=1, num_nodes=1, strategy="auto"))
+    if not on_this_machine:
+        config.trainer.accelerator = "cpu"
+        if config.model.get("init_args.cuda_graphs"):
+            config.model.init_args.cuda_graphs = False
 
 
 def join_wandb_run(loggers: Any, folder: Path, saved: dict[str, Any] | None) -> str:

@@ -4,10 +4,14 @@ import json
 import subprocess
 import sys
 from argparse import Namespace
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
+from typing import Any
 
 from packlight.cli.configs import flag_value, inline_configs, split_flags
+from packlight.cli.fits import Fit
+from packlight.cli.jobs import Jobs
+from packlight.cli.placement import Placement
 from packlight.cli.reports import write_report
 from packlight.errors import PacklightError, listing, require
 from packlight.files import user_path, write_atomically
@@ -47,14 +51,27 @@ def study(options: Namespace) -> int:
             not getattr(options, name) or options.kind == kind,
             f"--{name.replace('_', '-')} is for `study {kind}`.",
         )
-    variants = _variants(options)
-    runner = _Runner(folder, shared)
-    if options.kind == "order":  # The first run shows which tasks there are.
-        runner.finish("order-1", options.seeds[0], [])
-        variants |= _rotations(folder / "order-1" / f"seed{options.seeds[0]}", options.keep_first)
-    for seed in options.seeds:
-        for name, flags in variants.items():
-            runner.finish(name, seed, flags)
+    variants, placement = _variants(options), Placement.of(options.jobs, options.slurm)
+    runner, first = _Runner(folder, shared), next(iter(variants.items()))
+    first_fit = runner.fit(*first, options.seeds[0])
+    if placement:
+        from packlight.cli.training import check_job  # A study in sequence needs no Lightning itself.
+
+        placement.check_folder(folder)
+        config, tasks = check_job([*first_fit.args, "--trainer.default_root_dir", str(folder)], placement)
+    elif options.kind == "order":  # The first run shows which tasks there are.
+        runner.finish(first_fit)
+        tasks = list(load_run(first_fit.folder).results.get("classes", []))
+    if options.kind == "order":
+        variants |= _rotations(tasks, options.keep_first)
+    fits = [
+        runner.fit(*variant, seed) for seed in dict.fromkeys(options.seeds) for variant in variants.items()
+    ]
+    if placement:
+        runner.finish_side_by_side(fits, placement, config["trainer"])
+    else:
+        for fit in fits:
+            runner.finish(fit)
     write_report(load_runs(folder), str(folder / "report.html"))
     require(not runner.unfinished, f"{listing(runner.unfinished)} did not finish. The same command goes on.")
     return 0
@@ -74,9 +91,8 @@ def _variants(options: Namespace) -> dict[str, list[str]]:
     return {"order-1": []}
 
 
-def _rotations(first_run: Path, keep_first: bool) -> dict[str, list[str]]:
+def _rotations(tasks: list[str], keep_first: bool) -> dict[str, list[str]]:
     """The other orders in which each task takes each place once."""
-    tasks = list(load_run(first_run).results.get("classes", []))
     fixed, moving = tasks[:keep_first], tasks[keep_first:]
     require(len(moving) > 1, f"an order study needs two tasks or more to move, and has {len(moving)}.")
     return {
@@ -108,20 +124,35 @@ class _Runner:
     def _has_trained(self) -> bool:
         return any(self._folder.glob(f"*/*/{run_files.RESULTS}"))
 
-    def finish(self, variant: str, seed: int, flags: list[str]) -> None:
+    def fit(self, variant: str, flags: list[str], seed: int) -> Fit:
         name = f"{variant}/seed{seed}"
-        run = self._folder / name
-        has_results = (run / run_files.RESULTS).exists()
-        if name in self.unfinished or (has_results and load_run(run).finished):
+        return Fit(name, self._folder / name, [*self._shared, *flags, "--seed_everything", str(seed)])
+
+    def finish(self, fit: Fit) -> None:
+        if fit.name in self.unfinished or _is_finished(fit):
             return
-        print(f"Study: {name}", file=sys.stderr, flush=True)
-        place = ["--seed_everything", str(seed), "--trainer.default_root_dir", str(run)]
-        resume = ["--ckpt_path", str(run / run_files.LAST_CHECKPOINT)] if has_results else []
-        status = launch(["fit", *self._shared, *flags, *place, *resume])
+        print(f"Study: {fit.name}", file=sys.stderr, flush=True)
+        status = launch(fit.command())
         if status and not self._has_trained():
-            raise PacklightError(f"{name} failed before its first epoch ended, so the study stops here.")
-        if status or not (run / run_files.RESULTS).exists() or not load_run(run).finished:
-            self.unfinished.append(name)
+            raise PacklightError(f"{fit.name} failed before its first epoch ended, so the study stops here.")
+        if status or not _is_finished(fit):
+            self.unfinished.append(fit.name)
+
+    def finish_side_by_side(self, fits: list[Fit], placement: Placement, trainer: dict[str, Any]) -> None:
+        from packlight.training.callbacks.locking import locked
+
+        slots = placement.slots(len(fits), trainer)
+        with locked(self._folder), Jobs(self._folder, placement, slots) as jobs:
+            jobs.add(fit for fit in fits if not _is_finished(fit))
+            for one in chain.from_iterable(jobs.as_they_end()):
+                if one.failure or not _is_finished(one.fit):
+                    self.unfinished.append(one.fit.name)
+                    print(one.explained(one.fit.name), file=sys.stderr, flush=True)
+        require(self._has_trained(), "every run failed before its first epoch ended.")
+
+
+def _is_finished(fit: Fit) -> bool:
+    return (fit.folder / run_files.RESULTS).exists() and load_run(fit.folder).finished
 
 
 def launch(args: list[str]) -> int:

@@ -1,11 +1,13 @@
 """`fit`, `validate` and `test`: LightningCLI parses and builds, and these run with checks up front."""
 
+import gc
 import json
 import logging
 import re
 import sys
 import warnings
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +18,14 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 import packlight
-from packlight.cli import run_config, run_folder
-from packlight.cli.configs import flag_value, inline_configs, model_settings, split_flags
+from packlight.cli import run_config, run_folder, task_jobs
+from packlight.cli.configs import flag_value, inline_configs, model_settings, split_flags, without_flags
 from packlight.cli.entries import with_whole_entries
+from packlight.cli.exact_text import with_exact_text
 from packlight.cli.hardware import keep_freed_memory
+from packlight.cli.placement import HELP, Placement
+from packlight.cli.task_plan import TaskPlan, check_divisible
+from packlight.cli.yaml_text import keep_text_in_jsonargparse
 from packlight.data.datamodule import TaskData
 from packlight.errors import PacklightError, require
 from packlight.files import user_path
@@ -47,30 +53,73 @@ _NOT_ACTIONABLE = (
 
 def train(command: str, args: list[str]) -> int:
     """Run one of the three commands and return its exit status."""
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", _NOT_ACTIONABLE)
-    keep_freed_memory()
+    args = split_flags(args)
+    placement = Placement.of(*(flag_value(args, flag) for flag in HELP)) if command == "fit" else None
     try:
-        TrainingCLI(command, inline_configs(split_flags(args))).run()
-    except ArgumentError as error:
-        raise PacklightError(
-            f"{_gist(error)}\n`packlight fit --help` and `--model.help CLASS` list the settings."
-        ) from None
+        with _quiet_and_clear():
+            if placement:
+                _fit_side_by_side(without_flags(args, *HELP), placement)
+            else:
+                TrainingCLI(command, inline_configs(args)).run()
     except SIGTERMException:  # Lightning would exit with status 0.
         print("packlight: terminated. --ckpt_path with the run's last.ckpt continues it.", file=sys.stderr)
         return 143
     return 0
 
 
+def check_job(args: list[str], placement: Placement) -> tuple[dict[str, Any], list[str]]:
+    """Check every setting and image of a fit that will run as a job. Returns its config and its tasks."""
+    with _quiet_and_clear():
+        cli = TrainingCLI("fit", inline_configs(args), placement)
+        cli.model.prepare(cli.trainer, cli.datamodule, "fit")
+    config, tasks = cli.model.config or {}, list(cli.model.tasks)
+    del cli
+    gc.collect()  # The jobs need the memory of the decoded images.
+    return config, tasks
+
+
+def _fit_side_by_side(args: list[str], placement: Placement) -> None:
+    cli = TrainingCLI("fit", inline_configs(args), placement)
+    require(not cli.checkpoint, "jobs have their own checkpoints. Repeat the command without --ckpt_path.")
+    check_divisible(cli.model, cli.trainer, placement)
+    placement.check_folder(cli.folder)
+    task_jobs.check_available(cli.folder)
+    cli.model.prepare(cli.trainer, cli.datamodule, "fit")
+    plan, folder, was_named = TaskPlan.of(cli.model, cli.datamodule), cli.folder, cli.folder_was_named
+    del cli
+    gc.collect()
+    task_jobs.fit_side_by_side(plan, folder, placement, was_named)
+
+
+@contextmanager
+def _quiet_and_clear() -> Iterator[None]:
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", _NOT_ACTIONABLE)
+    keep_freed_memory()
+    try:
+        yield
+    except ArgumentError as error:
+        raise PacklightError(
+            f"{_gist(error)}\n`packlight fit --help` and `--model.help CLASS` list the settings."
+        ) from None
+
+
 class TrainingCLI(LightningCLI):
-    """LightningCLI for packlight's modules. A checkpoint's config serves where none is given."""
+    """LightningCLI for packlight's modules. A checkpoint's config serves where none is given.
+
+    With a `placement`, what it builds serves only to check a fit that will run as a job.
+    """
 
     model: TaskModule
     datamodule: TaskData
 
-    def __init__(self, command: str, args: list[str]) -> None:
-        self.command, self._given = command, model_settings(args)
+    def __init__(self, command: str, args: list[str], placement: Placement | None = None) -> None:
+        self.command, self._given, self._placement = command, model_settings(args), placement
+        self._shows_help = not {"--help", "-h"}.isdisjoint(args)
+        keep_text_in_jsonargparse()
+        if placement:
+            warnings.filterwarnings("ignore", "The `srun` command is available")
         self._open_checkpoint(flag_value(args, "--ckpt_path"))
         if self.saved and self.saved["config"] and not flag_value(args, "--config", "-c"):
             args = ["--config", json.dumps(run_config.inheritable(self.saved["config"], command)), *args]
@@ -86,7 +135,7 @@ class TrainingCLI(LightningCLI):
             seed_everything_default=0,
             trainer_defaults=_TRAINER_DEFAULTS,
             parser_kwargs={"prog": f"packlight {command}", "exit_on_error": False},
-            args=with_whole_entries(args),
+            args=with_whole_entries(with_exact_text(args)),
             run=False,
         )
 
@@ -96,15 +145,22 @@ class TrainingCLI(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--ckpt_path", type=Path | None, help="A run's last.ckpt, to resume or score.")
+        if self._shows_help and self.command == "fit":  # They are read earlier, and no config can set them.
+            for flag, (metavar, text) in HELP.items():
+                parser.add_argument(flag, metavar=metavar, help=text)
         parser.set_defaults({"model": {"class_path": "packlight.PackNetTask"}})
 
     def instantiate_classes(self) -> None:
         if not self.checkpoint:  # It may come from a config file.
             self._open_checkpoint(self.config.ckpt_path)
         require(self.checkpoint or self.command == "fit", f"{self.command} needs --ckpt_path RUN/last.ckpt.")
+        self.folder_was_named = self.config.trainer.default_root_dir is not None
         self.folder = run_folder.choose(self.config.trainer.default_root_dir, self.checkpoint)
-        run_config.choose_precision(self.config, self.saved)
+        on_slurm = bool(self._placement and self._placement.slurm is not None)
+        run_config.choose_precision(self.config, self.saved, on_this_machine=not on_slurm)
         config = json.loads(self.parser.dump(self.config, format="json", skip_unset=False))
+        if self._placement:
+            run_config.only_for_checks(self.config, on_this_machine=not on_slurm)
         self.config.trainer.default_root_dir = str(self.folder)
         run_id = run_config.join_wandb_run(self.config.trainer.logger, self.folder, self.saved)
         try:
