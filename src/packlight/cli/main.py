@@ -148,7 +148,7 @@ def _parser() -> argparse.ArgumentParser:
         "--methods", nargs="+", metavar="NAME", help="for methods: only these, such as lwf joint"
     )
     study.add_argument("--keep-first", action="store_true", help="for order: the first task stays first")
-    study.add_argument("--jobs", type=int, metavar="N", help="run this many fits side by side")
+    study.add_argument("--jobs", metavar="N", help="run this many fits side by side, or auto")
     study.add_argument("--slurm", metavar="SETTINGS", help="run them on SLURM, like '{partition: gpu}'")
     configs = commands.add_parser("configs", help="list the shipped configs, or print one")
     configs.add_argument("name", nargs="?", metavar="NAME")

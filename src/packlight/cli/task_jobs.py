@@ -20,7 +20,6 @@ from packlight.files import write_atomically
 from packlight.report import run_files
 from packlight.training.callbacks.locking import locked
 
-_CONFIG = "job.yaml"
 # A process takes seconds to start, so many tasks share one. Several jobs a slot still even out the load.
 _JOBS_A_SLOT, _MOST_TASKS_A_JOB = 4, 50
 _MOST_FAULTS_SHOWN = 20
@@ -96,16 +95,18 @@ class _TaskJobs:
         return [task for task in tasks if task not in self.merged.finished]
 
     def _begun(self) -> Iterator[tuple[Path, list[str]]]:
-        for config in sorted((self._folder / run_folder.JOBS).glob(f"*/{_CONFIG}")):
+        for config in sorted((self._folder / run_folder.JOBS).glob(f"*/{run_files.JOB_CONFIG}")):
             if Fit("", config.parent, []).has_trained:
                 yield config.parent, parse_yaml(config.read_bytes(), config)["data"]["order"]
 
     def _clear_unbegun(self, begun: Collection[Path]) -> None:
         """The tasks of jobs that had not ended an epoch are grouped anew."""
-        for job in {config.parent for config in (self._folder / run_folder.JOBS).glob(f"*/{_CONFIG}")}:
+        for job in {
+            config.parent for config in (self._folder / run_folder.JOBS).glob(f"*/{run_files.JOB_CONFIG}")
+        }:
             if job not in begun:
                 discard_training_files(job)
-            if list(job.iterdir()) == [job / _CONFIG]:
+            if list(job.iterdir()) == [job / run_files.JOB_CONFIG]:
                 shutil.rmtree(job)
 
     def _fit(self, tasks: list[str]) -> Fit:
@@ -113,8 +114,8 @@ class _TaskJobs:
             self._folder / run_folder.JOBS / Path(run_files.task_pack(self._numbers[tasks[0]], tasks[0])).stem
         )
         self._tasks[folder] = tasks
-        write_atomically(folder / _CONFIG, dump_yaml(self._plan.config_for(tasks)))
-        return Fit(listing(tasks, 3), folder, ["--config", str(folder / _CONFIG)])
+        write_atomically(folder / run_files.JOB_CONFIG, dump_yaml(self._plan.config_for(tasks)))
+        return Fit(listing(tasks, 3), folder, ["--config", str(folder / run_files.JOB_CONFIG)])
 
     def _keep_settings(self, begun: set[str]) -> None:
         """Once a task has trained, the folder keeps to its settings and its images."""

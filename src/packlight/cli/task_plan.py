@@ -9,10 +9,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import WandbLogger
 
 from packlight.cli.placement import Placement, asks_for_one_device
-from packlight.data.datamodule import TaskData
 from packlight.errors import require
 from packlight.methods.packnet_task import PackNetTask
-from packlight.training.arguments import plain_values
 from packlight.training.module import TaskModule
 
 # They change where the files are or how fast a run goes, and no tensor.
@@ -31,7 +29,7 @@ class TaskPlan:
     facts: dict[str, Any]  # The entries of results.json that are known before training.
 
     @classmethod
-    def of(cls, model: TaskModule, data: TaskData) -> "TaskPlan":
+    def of(cls, model: TaskModule, trainer: Trainer) -> "TaskPlan":
         """From a module that is prepared for `fit`."""
         assert isinstance(model, PackNetTask) and model.config
         settings, epochs = model.settings, Counter[str]()
@@ -43,18 +41,8 @@ class TaskPlan:
         for phase in model.progress.schedule.phases:
             epochs[phase.task] += phase.epochs
         inherited = {"norm": settings.norm, "masks": settings.masks, "image_size": settings.preprocess.size}
-        facts = {
-            "method": type(model).__name__,
-            "backbone": model.spec.name,
-            "seed": settings.seed,
-            "arguments": plain_values(model.hparams),
-            "devices": 1,
-            "batch_size": data.batch_size,
-            "fingerprints": data.fingerprints(),
-            "classes": {name: task.classes for name, task in model.tasks.items()},
-            "base": True,
-        }
-        entries = {name: task.images.spec.name for name, task in data.tasks.items()}
+        facts = {**model.run_facts(trainer), "devices": 1, "base": True}
+        entries = {name: task.images.spec.name for name, task in model.data.tasks.items()}
         seal = settings.origin.seal if settings.origin else None
         return cls(model.config, entries, epochs, settings.pack_order, seal, inherited if seal else {}, facts)
 

@@ -85,7 +85,7 @@ def _fit_side_by_side(args: list[str], placement: Placement) -> None:
     placement.check_folder(cli.folder)
     task_jobs.check_available(cli.folder)
     cli.model.prepare(cli.trainer, cli.datamodule, "fit")
-    plan, folder, was_named = TaskPlan.of(cli.model, cli.datamodule), cli.folder, cli.folder_was_named
+    plan, folder, was_named = TaskPlan.of(cli.model, cli.trainer), cli.folder, cli.folder_was_named
     del cli
     gc.collect()
     task_jobs.fit_side_by_side(plan, folder, placement, was_named)

@@ -12,6 +12,7 @@ from packlight.files import write_atomically
 CONFIG = "config.yaml"
 LAST_CHECKPOINT = "last.ckpt"
 BEST_CHECKPOINT = "best.ckpt"
+JOB_CONFIG = "job.yaml"  # It marks the folder of one job of a run, which is no run itself.
 JOURNAL = "journal"
 METRICS = "metrics.csv"
 PACK = "pack.safetensors"

@@ -123,9 +123,8 @@ def _run_folders(path: Path) -> list[Path]:
     top = (path if path.is_dir() else path.parent).resolve()
     if any((top / marker).is_file() for marker in _MARKERS):
         return [top]
-    found = (
-        sorted({file.parent for marker in _MARKERS for file in top.rglob(marker)}) if path.is_dir() else []
-    )
+    below = {file.parent for marker in _MARKERS for file in top.rglob(marker)} if path.is_dir() else set()
+    found = sorted(folder for folder in below if not (folder / run_files.JOB_CONFIG).exists())
     require(found, f"{path} holds no run: there is no {run_files.RESULTS} in it or below it.")
     return found
 

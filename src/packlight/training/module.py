@@ -201,6 +201,18 @@ class TaskModule(Method):
             if parameter.ndim == 4:
                 parameter.data = parameter.data.to(memory_format=torch.channels_last)
 
+    def run_facts(self, trainer: Trainer) -> dict[str, Any]:
+        """The entries of results.json that are known before training."""
+        return {
+            "method": type(self).__name__,
+            "backbone": self.spec.name,
+            "seed": self.settings.seed,
+            "arguments": plain_values(self.hparams),
+            "fingerprints": self._fingerprints,
+            "classes": {name: task.classes for name, task in self.tasks.items()},
+            **circumstances(trainer, self.data, has_config=self.config is not None),
+        }
+
     def configure_callbacks(self) -> list[Callback]:
         trainer: Any = self.trainer
         self._max_epochs, self._predicting = trainer.max_epochs, dict[str, Network]()
@@ -212,14 +224,7 @@ class TaskModule(Method):
         for bar in trainer.callbacks:
             if isinstance(bar, PhaseBar):
                 bar.follow(progress, scorer)
-        facts = {
-            "method": type(self).__name__,
-            "backbone": self.spec.name,
-            "seed": self.settings.seed,
-            "arguments": plain_values(self.hparams),
-            "fingerprints": self._fingerprints,
-            **circumstances(trainer, self.data, has_config=self.config is not None),
-        }
+        facts = self.run_facts(trainer)
         outputs = (self.contents, self.pack_file, self.findings)
         files = ResultFiles(progress, record, self.tasks, facts, *outputs, sparingly=self.journal is not None)
         # The order matters: a diverged epoch must not be sealed, and a checkpoint comes after all else.

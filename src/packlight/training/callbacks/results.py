@@ -1,14 +1,13 @@
 """Measures accuracy at boundaries, and writes the pack, the results and the metrics."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from packlight.data.datamodule import TaskInfo
 from packlight.errors import BrokenSealError, PacklightError
 from packlight.pack.format import save_pack
 from packlight.pack.records import Contents
@@ -57,7 +56,7 @@ class ResultFiles(Part):
         self,
         progress: Progress,
         record: Record,
-        tasks: dict[str, TaskInfo],
+        tasks: Collection[str],
         facts: dict[str, Any],
         contents: Callable[[str], Contents],
         pack_file: Callable[[str], str],
@@ -126,7 +125,6 @@ class ResultFiles(Part):
             **self._facts,
             "finished": done == planned,
             "epochs": {"done": done, "planned": planned},
-            "classes": {name: task.classes for name, task in self._tasks.items()},
             "stored_bytes": sum(path.stat().st_size for path in self.packs()) or None,
             **self._findings(),
         }
