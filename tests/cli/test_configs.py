@@ -1,3 +1,5 @@
+import copy
+import json
 import os
 from pathlib import Path
 
@@ -123,3 +125,19 @@ def test_shipped_configs_are_found_by_name_from_any_folder(capsys):
     short = ["--data.image_size", 8, "--model.epochs", 1, "--model.retrain_epochs", 0]
     assert cli("fit", "--config", "configs/digits.yaml", *short, "--trainer.default_root_dir", "run") == 0
     assert len(pack_of("run").tasks) == 3
+
+
+def test_parsing_copies_in_proportion_to_the_number_of_tasks(monkeypatch, capsys):
+    real, copied = copy._reconstruct, []
+    monkeypatch.setattr(copy, "_reconstruct", lambda *args, **more: copied.append(1) or real(*args, **more))
+
+    def copies(count):
+        copied.clear()
+        tasks = [{"name": f"t{n}", "root": f"r{n}"} for n in range(count)]
+        with pytest.raises(SystemExit):
+            cli("fit", "--data.tasks", json.dumps(tasks), "--print_config")
+        parsed = yaml.safe_load(capsys.readouterr().out)["data"]["tasks"]
+        assert [{key: task[key] for key in ("name", "root")} for task in parsed] == tasks
+        return len(copied)
+
+    assert 0 < copies(60) <= 3 * copies(20)

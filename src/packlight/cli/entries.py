@@ -4,11 +4,14 @@ jsonargparse merges two lists of one length entry by entry, so a new task would 
 or the `per_class` of the one that stood in its place.
 """
 
+import copy
 import json
 from contextlib import suppress
 from dataclasses import MISSING, fields
 from itertools import pairwise
 from typing import Any
+
+from jsonargparse import _typehints
 
 from packlight.data.tasks import TaskSpec
 from packlight.distill.distiller import Pair
@@ -16,7 +19,23 @@ from packlight.training.distillation import DistillationSettings
 from packlight.training.recipe import Override
 
 ENTRIES = {"tasks": TaskSpec, "overrides": Override, "teachers": DistillationSettings, "pairs": Pair}
+_LONG = 16
 _SECTIONS = ("config", "c", "data", "model", "init_args")
+
+
+def parse_long_lists_quickly() -> None:
+    """For each entry of a list, jsonargparse copies a dict that holds the whole list, and only reads that.
+
+    A thousand tasks would take minutes to parse.
+    """
+
+    def deepcopy(value: Any) -> Any:
+        held = value.values() if isinstance(value, dict) and "prev_val" in value else ()
+        return copy.deepcopy(
+            value, {id(one): one for one in held if isinstance(one, list) and len(one) > _LONG}
+        )
+
+    _typehints.deepcopy = deepcopy  # type: ignore[attr-defined]
 
 
 def with_whole_entries(args: list[str]) -> list[str]:

@@ -20,7 +20,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 import packlight
 from packlight.cli import run_config, run_folder, task_jobs
 from packlight.cli.configs import flag_value, inline_configs, model_settings, split_flags, without_flags
-from packlight.cli.entries import with_whole_entries
+from packlight.cli.entries import parse_long_lists_quickly, with_whole_entries
 from packlight.cli.exact_text import with_exact_text
 from packlight.cli.hardware import keep_freed_memory
 from packlight.cli.placement import HELP, Placement
@@ -118,6 +118,7 @@ class TrainingCLI(LightningCLI):
         self.command, self._given, self._placement = command, model_settings(args), placement
         self._shows_help = not {"--help", "-h"}.isdisjoint(args)
         keep_text_in_jsonargparse()
+        parse_long_lists_quickly()
         if placement:
             warnings.filterwarnings("ignore", "The `srun` command is available")
         self._open_checkpoint(flag_value(args, "--ckpt_path"))
