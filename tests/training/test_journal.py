@@ -64,6 +64,14 @@ def test_a_long_run_killed_at_any_checkpoint_ends_like_a_plain_one(plain, kills)
         assert outcome(folder) == outcome(plain), folder
 
 
+def test_a_users_own_files_in_a_folder_called_journal_stay(kills):
+    notes = Path("mine/journal/2026/notes.txt")
+    notes.parent.mkdir(parents=True)
+    notes.write_text("mine")
+    fit("mine", {**FIVE, "data.order": [*"ab"]})
+    assert sorted(Path("mine/journal").rglob("*")) == [notes.parent, notes]
+
+
 def test_a_checkpoint_with_a_journal_is_small_loads_and_needs_it(plain, kills, capsys):
     fit("run", FIVE)
     early, late = kills[6], kills[-5]

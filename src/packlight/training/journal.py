@@ -10,7 +10,7 @@ import json
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -77,8 +77,7 @@ class Journal:
         finally:
             self.entries = None
         if folder and self._files <= 1:  # Now that last.ckpt names this one.
-            for earlier in set(folder.parent.iterdir()) - {folder}:
-                shutil.rmtree(earlier, ignore_errors=True)
+            _delete(folder.parent, keeping=folder)
 
     def release(self) -> None:
         """Hold all tasks in memory, so that they need no file."""
@@ -88,7 +87,7 @@ class Journal:
         """Delete the journal. No checkpoint may need it any more."""
         if self._folder:
             self.release()
-            shutil.rmtree(self._folder.parent, ignore_errors=True)
+            _delete(self._folder.parent)
 
     def _write_tasks(self, path: Path) -> None:
         """Move the tasks that are not in this journal yet out of memory."""
@@ -99,6 +98,15 @@ class Journal:
             save_pack(without_base(replace(ledger.contents(), tasks=new)), path)
             ledger.tasks[self._tasks :] = read_pack(path, keep_open=False).tasks
             self._tasks = len(ledger.tasks)
+
+
+def _delete(journal: Path, keeping: Path | None = None) -> None:
+    """Delete its IDs, and nothing that a user keeps in a folder of that name."""
+    for start in list(journal.glob(f"{'[0-9a-f]' * 8}/start.pt")):
+        if start.parent != keeping:
+            shutil.rmtree(start.parent, ignore_errors=True)
+    with suppress(OSError):
+        journal.rmdir()
 
 
 def with_journal(saved: dict[str, Any], run: Path) -> dict[str, Any]:
