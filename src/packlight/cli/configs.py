@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -47,6 +48,18 @@ def without_flags(args: list[str], *flags: str) -> list[str]:
     """The arguments without these flags and their values."""
     dropped = {index + step for index, arg in enumerate(args[:-1]) if arg in flags for step in (0, 1)}
     return [arg for index, arg in enumerate(args) if index not in dropped]
+
+
+def with_json_changed(args: list[str], change: Callable[[str, Any], Any]) -> list[str]:
+    """The arguments, with `change(flag, value)` in place of each value that is a JSON list or object."""
+    result = list(args)
+    for index, (flag, value) in enumerate(pairwise(args), start=1):
+        if flag.startswith("-") and value.startswith(("[", "{")):
+            with suppress(json.JSONDecodeError):  # The parser has the message for it.
+                given = json.loads(value)
+                changed = change(flag.lstrip("-"), given)
+                result[index] = value if changed == given else json.dumps(changed)
+    return result
 
 
 def model_settings(inlined: list[str]) -> set[str]:

@@ -5,14 +5,12 @@ or the `per_class` of the one that stood in its place.
 """
 
 import copy
-import json
-from contextlib import suppress
 from dataclasses import MISSING, fields
-from itertools import pairwise
 from typing import Any
 
 from jsonargparse import _typehints
 
+from packlight.cli.configs import with_json_changed
 from packlight.data.tasks import TaskSpec
 from packlight.distill.distiller import Pair
 from packlight.training.distillation import DistillationSettings
@@ -35,19 +33,12 @@ def parse_long_lists_quickly() -> None:
             value, {id(one): one for one in held if isinstance(one, list) and len(one) > _LONG}
         )
 
-    _typehints.deepcopy = deepcopy  # type: ignore[attr-defined]
+    _typehints.deepcopy = deepcopy  # type: ignore[assignment]
 
 
 def with_whole_entries(args: list[str]) -> list[str]:
     """Arguments whose values are JSON, with every default written out in each entry of those lists."""
-    result = list(args)
-    for index, (flag, value) in enumerate(pairwise(args), start=1):
-        if flag.startswith("-") and value.startswith(("[", "{")):
-            with suppress(json.JSONDecodeError):  # The parser has the message for it.
-                given = json.loads(value)
-                whole = _whole(flag.lstrip("-"), given)
-                result[index] = value if whole == given else json.dumps(whole)
-    return result
+    return with_json_changed(args, _whole)
 
 
 def _whole(name: str, value: Any) -> Any:

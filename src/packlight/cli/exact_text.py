@@ -1,11 +1,10 @@
 """The few names and paths that jsonargparse or the file system would misread: mended, or refused."""
 
-import json
 import os
 from contextlib import suppress
-from itertools import pairwise
 from typing import Any
 
+from packlight.cli.configs import with_json_changed
 from packlight.errors import PacklightError, require
 
 _PATHS = ("root", "default_root_dir", "pack", "teacher")
@@ -15,14 +14,7 @@ _OURS = ("config", "c", "trainer", "data", "tasks", "model", "init_args", "overr
 
 def with_exact_text(args: list[str]) -> list[str]:
     """Arguments whose values are JSON, in a form that jsonargparse reads as it is meant."""
-    result = list(args)
-    for index, (flag, value) in enumerate(pairwise(args), start=1):
-        if flag.startswith("-") and value.startswith(("[", "{")):
-            with suppress(json.JSONDecodeError):  # The parser has the message for it.
-                given = json.loads(value)
-                exact = _exact(flag.strip("-+").rpartition(".")[2], given)
-                result[index] = value if exact == given else json.dumps(exact)
-    return result
+    return with_json_changed(args, lambda flag, value: _exact(flag.rstrip("+").rpartition(".")[2], value))
 
 
 def _exact(key: str, value: Any) -> Any:
