@@ -143,12 +143,13 @@ class ResultFiles(Part):
     def _write_pack(self, finished: str) -> None:
         contents, record = self._contents(finished), self._record
         layers = {key: count_by_owner(owners, len(contents.tasks)) for key, owners in contents.owners.items()}
+        if contents.base:  # An updated task is listed in the place that it has in the pack.
+            record.ownership = {}
         for number, task in enumerate(contents.tasks, start=1):
             if task.name in self._tasks:
                 task.results = record.for_pack(task.name)
             else:
                 record.note(task.name, **task.results, recorded=True)
-            record.ownership.pop(task.name, None)  # So that the results list the tasks in the pack's order.
             record.ownership[task.name] = {key: counts[number] for key, counts in layers.items()}
             if task.name not in record.masked and (masked := task.masked_weights()):  # Counted once.
                 record.masked[task.name] = masked
