@@ -7,6 +7,7 @@ import torch
 from support import fit
 
 torch.set_num_threads(1)
+os.fsync = lambda _: None  # It guards against a power cut, and thousands of small files would wait for it.
 
 
 @pytest.fixture(autouse=True)
