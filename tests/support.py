@@ -52,7 +52,7 @@ SMALL = {
     "trainer.precision": "32-true",
     "trainer.enable_progress_bar": False,
 }
-PACK_KINDS = ["owned", "masked", "base"]
+PACK_KINDS = ["owned", "masked", "base", "lowrank"]
 VARIABLES = {
     "PYTHONPATH": os.pathsep.join(str(ROOT / name) for name in ("tests", "src")),
     "OMP_NUM_THREADS": "1",
@@ -224,6 +224,12 @@ class Witness(BoundaryCallback):
                 for name, tensor in module.backbone.state_dict(keep_vars=True).items():  # Tied ones too.
                     if tensor is module.backbone.get_parameter(key):
                         seen["backbone"][name] = tensor.detach() * (scores >= 0)
+        for key, down, up in module.low_rank.factors() if hasattr(module, "low_rank") else ():
+            weight = module.backbone.get_parameter(key)
+            update = torch.einsum("or,r...->o...", up.half().double(), down.half().double()).to(weight.dtype)
+            for name, tensor in module.backbone.state_dict(keep_vars=True).items():
+                if tensor is weight:
+                    seen["backbone"][name] = (weight + update).detach()
         torch.save(seen, Path(module.trainer.default_root_dir, f"{task}-rank{module.global_rank}.pt"))
 
 
@@ -296,18 +302,30 @@ def slim_vgg16_bn():
     return slim_vgg16(batch_norm=True)
 
 
+@torch.no_grad()
+def add_random_factors(backbone, keys, rank):
+    """Add a random low-rank update to these weights, and return its factors as a pack stores them."""
+    stored = {}
+    for key in keys:
+        weight = backbone.get_parameter(key)
+        down, up = ((torch.randn(s) / 8).half() for s in ((rank, *weight.shape[1:]), (len(weight), rank)))
+        weight += torch.einsum("or,r...->o...", up.double(), down.double()).to(weight.dtype)
+        stored |= {f"{key}/down": down, f"{key}/up": up}
+    return stored
+
+
 def random_pack(path, seed=0, tasks=3, spec=None, size=8, per_task=True, dtype=torch.float32, kind="owned"):
     """Write a pack of random weights. Returns each task's logits, taken live when the task was sealed.
 
-    With the kind "masked" its tasks have masks too, with "base" they have masks over a base, and
-    with "gains" they share a base without masks.
+    With the kind "masked" its tasks have masks too, with "base" they have masks over a base, with
+    "lowrank" they have factors over a base, and with "gains" they share a base with neither.
     """
     torch.manual_seed(seed)
     built = build_backbone(sized(spec or BackboneSpec("convnet", {"widths": [3, 5]}), size), size)
     backbone, expected = built.network.to(dtype).eval(), {}
     ledger, preprocess = Ledger(built.spec, backbone), Preprocess(size, size)
     standardise = Standardise(preprocess.mean, preprocess.std).to(dtype)
-    if kind in ("base", "gains"):
+    if kind in ("base", "gains", "lowrank"):
         ledger.keep_as_base()
     for number in range(tasks):
         ledger.open_task(inherit_state=per_task)
@@ -321,13 +339,16 @@ def random_pack(path, seed=0, tasks=3, spec=None, size=8, per_task=True, dtype=t
             ledger.prune(0.5 + 0.3 * float(torch.rand(())))
         off = (
             {}
-            if kind in ("owned", "gains")
+            if kind in ("owned", "gains", "lowrank")
             else {k: m & (torch.rand(m.shape) < 0.3) for k, m in ledger.maskable().items()}
         )
         head, name = nn.Linear(built.features, 2 + number, dtype=dtype), f"täsk {number}"
         classes = [f"class {index}" for index in range(2 + number)]
         masks, live = {key: to_bits(flags) for key, flags in off.items()}, copy.deepcopy(backbone)
-        ledger.seal_task(TaskRecord(name, classes, preprocess, snapshot(state_of(head)), {"mask": masks}))
+        parts = {"mask": masks}
+        if kind == "lowrank":
+            parts["lowrank"] = add_random_factors(live, ledger.owners, rank=1 + number % 3)
+        ledger.seal_task(TaskRecord(name, classes, preprocess, snapshot(state_of(head)), parts))
         with torch.no_grad():
             for key, flags in off.items():
                 live.get_parameter(key)[flags] = 0

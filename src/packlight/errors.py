@@ -23,9 +23,9 @@ class DivergedError(PacklightError):
     def __str__(self) -> str:
         return (
             f"task {self.args[0]!r} diverged: its loss or its logits are NaN or infinite. Lower --model.lr "
-            "(on a base, --model.norm_lr too), keep --model.clip_norm at 1, or use a wider "
-            "--trainer.precision. Finished tasks are safe in the run's pack, and --ckpt_path with the run's "
-            "last.ckpt continues from the last sound epoch."
+            "(on a base, --model.lowrank_lr and --model.norm_lr), keep --model.clip_norm at 1, or use a "
+            "wider --trainer.precision. Finished tasks are safe in the run's pack, and --ckpt_path with the "
+            "run's last.ckpt continues from the last sound epoch."
         )
 
 

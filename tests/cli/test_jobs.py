@@ -279,3 +279,10 @@ def test_slurm_is_one_setting(in_sequence, capsys):
     assert {"#SBATCH --partition=gpu", "#SBATCH --time=720", "#SBATCH --mem=8G"} <= set(
         Path("submitted.sh").read_text().splitlines()
     )
+
+
+def test_patience_gives_the_same_pack_side_by_side(launched):
+    patient = {**ON_A_BASE, "data.tasks": TASKS[:2], "model.epochs": 9, "model.patience": 1}
+    together, apart = fit("together", patient), fit("apart", {**patient, "jobs": 2})
+    assert pack_bytes(apart) == pack_bytes(together)
+    assert results(apart)["epochs"] == results(together)["epochs"]

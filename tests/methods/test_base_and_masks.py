@@ -29,14 +29,15 @@ from support import (
 from packlight import load_pack
 
 QUICK_MASKS = {"model.masks": True, "model.mask_lr": 0.1}
+MASKED = {**ON_A_BASE, "model.adapter": "mask", "model.epochs": 4}
 
 
 @pytest.fixture(scope="module")
 def base_run(tmp_path_factory):
-    return fit(tmp_path_factory.mktemp("base") / "run", {**ON_A_BASE, **WITNESS, "model.epochs": ...})
+    return fit(tmp_path_factory.mktemp("base") / "run", {**MASKED, **WITNESS})
 
 
-def test_the_defaults_keep_the_published_network_whole(base_run):
+def test_masks_keep_the_published_network_whole(base_run):
     pack, found, published = pack_of(base_run), results(base_run), published_net(pretrained=True).state_dict()
     stored = pack.contents.weights | pack.contents.shared
     assert all(torch.equal(tensor, published[key]) for key, tensor in stored.items())
@@ -51,11 +52,10 @@ def test_the_defaults_keep_the_published_network_whole(base_run):
 
 
 def test_a_task_is_the_same_alone_and_when_added_later(base_run, capsys):
-    defaults = {**ON_A_BASE, "model.epochs": ...}
-    assert torch.equal(logits(fit("c", {**defaults, "data.tasks": TASKS[2:]}), "c"), logits(base_run, "c"))
-    fit("old", {**defaults, "data.tasks": TASKS[:1]})
+    assert torch.equal(logits(fit("c", {**MASKED, "data.tasks": TASKS[2:]}), "c"), logits(base_run, "c"))
+    fit("old", {**MASKED, "data.tasks": TASKS[:1]})
     later = {
-        **defaults,
+        **MASKED,
         "model.pack": "old/pack.safetensors",
         "model.pretrained": ...,
         "data.tasks": TASKS[1:],

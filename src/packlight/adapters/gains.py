@@ -14,7 +14,6 @@ class Gains(Adapter):
     """Trains, in the backbone itself, whatever is not a prunable weight, and stores what has changed."""
 
     part, sealed_as, trained_as = "state", "state", "gains"
-    default_lr = 0.01
 
     def trainable(self, backbone: nn.Module) -> list[nn.Parameter]:
         return other_parameters(backbone)

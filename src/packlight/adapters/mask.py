@@ -49,7 +49,6 @@ class Mask(Adapter):
     """
 
     part, sealed_as, trained_as = "mask", "masks", "mask_scores"
-    default_lr = 0.02
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         super().__init__(weights)

@@ -18,7 +18,6 @@ class Adapter(NeverHalf, ABC):
     part: ClassVar[str]  # The name of its tensors in a pack.
     sealed_as: ClassVar[str]  # Their name in a seal and in a checkpoint's finished tasks.
     trained_as: ClassVar[str]  # The name of the instance in a checkpoint's state dict.
-    default_lr: ClassVar[float]  # Adam's first learning rate.
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         """Make its tensors, for a backbone with these prunable weights."""
@@ -32,6 +31,10 @@ class Adapter(NeverHalf, ABC):
     def trainable(self, backbone: nn.Module) -> list[nn.Parameter]:
         """The parameters that learn, its own or the backbone's."""
         return list(self.parameters())
+
+    def leaves_alone(self, backbone: nn.Module) -> list[nn.Parameter]:
+        """Parameters of the backbone that no other adapter may train beside this one."""
+        return []
 
     def training_weights(self, backbone: nn.Module) -> State:
         """What stands in for some of the backbone's parameters in a training pass, by their keys."""

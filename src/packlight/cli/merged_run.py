@@ -66,7 +66,7 @@ class MergedRun:
             for task in (task for task in tasks if task in results["tasks"]):
                 own = [
                     {key: _COLUMN_TYPES.get(key, float)(cell) for key, cell in row.items() if cell}
-                    for row in islice(rows, self._plan.epochs[task])
+                    for row in islice(rows, self._plan.epochs[task] - _spared(results["tasks"][task]))
                 ]
                 measured[task] = {
                     "results": results["tasks"][task],
@@ -98,6 +98,7 @@ class MergedRun:
     def _write_results(self, pack: Pack) -> None:
         record, plan = self._record(pack), self._plan
         done, planned = len(record.epochs), sum(plan.epochs.values())
+        planned -= sum(_spared(own["results"]) for own in self.finished.values())
         teachers = {task: own for task in record.matrix if (own := self.finished[task]["teacher"])}
         results = {
             **record.results(lambda _: run_files.PACK),
@@ -109,6 +110,10 @@ class MergedRun:
         }
         run_files.write_metrics(self._folder / run_files.METRICS, record.epochs)
         run_files.write_results(self._folder / run_files.RESULTS, results)
+
+
+def _spared(task_results: dict[str, Any]) -> int:
+    return task_results.get("epochs_spared", 0)
 
 
 def discard_training_files(job: Path) -> None:

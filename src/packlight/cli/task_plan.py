@@ -40,7 +40,8 @@ class TaskPlan:
         )
         for phase in model.progress.schedule.phases:
             epochs[phase.task] += phase.epochs
-        inherited = {"norm": settings.norm, "masks": settings.masks, "image_size": settings.preprocess.size}
+        inherited = {"norm": settings.norm, "image_size": settings.preprocess.size}
+        inherited |= {"adapter": settings.adapter, "rank": settings.rank}
         facts = {**model.run_facts(trainer), "devices": 1, "base": True}
         entries = {name: task.images.spec.name for name, task in model.data.tasks.items()}
         seal = settings.origin.seal if settings.origin else None

@@ -1,7 +1,7 @@
 """Batches for one rank. Their order and augmentation are a function of a key, never of what ran before."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -116,7 +116,7 @@ class _Loading(Dataset[Any]):
 def plan_training(
     tasks: Mapping[str, tuple[Store, Sequence[str]]], batch_size: int, shard: Shard, key: tuple[object, ...]
 ) -> list[Plan]:
-    """One shuffled epoch of these tasks' stores, each with its augmentation.
+    """One shuffled pass over these tasks' stores, each with its augmentation.
 
     Batches are of nearly equal size, so that BatchNorm never gets a tiny last one.
     """
@@ -131,6 +131,17 @@ def plan_training(
             own = batch[(batch >= start) & (batch < end)] - start if apart else batch
             plan.append(_Part(task, store, own, labels[own], augment, (*key, shard.rank, number, *apart)))
     return plans
+
+
+def batches_per_pass(images: int, batch_size: int, world_size: int) -> int:
+    return math.ceil(math.ceil(images / world_size) / batch_size)
+
+
+def plan_steps(plan_pass: Callable[[int], list[Plan]], per_pass: int, numbers: range) -> list[Plan]:
+    """These batches of one pass after another, numbered through from the first."""
+    passes = range(numbers.start // per_pass, math.ceil(numbers.stop / per_pass))
+    plans = [plan for number in passes for plan in plan_pass(number)]
+    return plans[numbers.start % per_pass :][: len(numbers)]
 
 
 def plan_evaluation(task: str, store: Store, batch_size: int, shard: Shard) -> list[Plan]:

@@ -10,15 +10,26 @@ import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from torch import Tensor
 
-from packlight.data.batches import Batch, Batches, Shard, plan_evaluation, plan_training
+from packlight.data.batches import (
+    Batch,
+    Batches,
+    Plan,
+    Shard,
+    batches_per_pass,
+    plan_evaluation,
+    plan_steps,
+    plan_training,
+)
 from packlight.data.fingerprint import fingerprint
 from packlight.data.store import Store, open_store
-from packlight.data.tasks import Augmentation, Selection, TaskSpec, in_order, select_tasks
+from packlight.data.tasks import HELD_SPLIT, Augmentation, Selection, TaskSpec, in_order, select_tasks
 from packlight.errors import PacklightError, listing, refuse_empty, require
 from packlight.images.augment import centre_crop
 from packlight.networks.classifier import Preprocess, as_floats
 
 log = logging.getLogger(__name__)
+
+_USUAL_BATCH, _SMALL_BATCH = 64, 16
 
 
 class Scheduled(Protocol):
@@ -26,7 +37,17 @@ class Scheduled(Protocol):
 
     def next_epoch(self) -> tuple[tuple[str, ...], tuple[object, ...]]: ...
 
+    def next_batches(self, per_pass: int, per_step: int) -> range: ...
+
     def started_tasks(self) -> list[str]: ...
+
+
+class Feeding(NamedTuple):
+    """What a module asks of the data, where the data's own settings leave it open."""
+
+    small_batches: bool = False  # For tasks with few images.
+    flips_any_image: bool = False  # Even where a mirrored image may have another class.
+    held_split: bool = False
 
 
 class TaskInfo(NamedTuple):
@@ -67,7 +88,7 @@ class TaskData(LightningDataModule):
         image_size: int | None = None,
         resize: int | None = None,
         keep_aspect: bool = False,
-        batch_size: int = 64,
+        batch_size: int | None = None,
         augment: list[Augmentation] | None = None,
         holdout: float | None = None,
         split_seed: int | None = 0,
@@ -87,8 +108,10 @@ class TaskData(LightningDataModule):
                 weights, and else 32.
             resize: Scale images to this side before cropping them to image_size. Null is image_size.
             keep_aspect: Take an image's central square, in place of squeezing all of it into one.
-            batch_size: The most images in a batch, on each device.
-            augment: Any of crop, flip and resized_crop. Null is crop and flip, or crop alone for digits.
+            batch_size: The most images in a batch, on each device. Null is 64. On a base, a task trains
+                with a hundredth of its images in a batch, from 16 to 64.
+            augment: Any of crop, flip and resized_crop. Null is crop, with flip only for the published
+                sets of photos.
             holdout: Validate on this fraction of the training images, even where val or test exist. Tune
                 with it.
             split_seed: Decides which images are held out and which per_class keeps.
@@ -103,7 +126,9 @@ class TaskData(LightningDataModule):
             name: value for name, value in locals().items() if name not in ("self", "__class__")
         }
         refuse_empty("data", TaskData.__init__, self.arguments)
-        require(batch_size >= 1, f"data.batch_size must be 1 or more, not {batch_size}.")
+        require(
+            batch_size is None or batch_size >= 1, f"data.batch_size must be 1 or more, not {batch_size}."
+        )
         require(
             image_size is None or image_size >= 1, f"data.image_size must be 1 or more, not {image_size}."
         )
@@ -114,7 +139,8 @@ class TaskData(LightningDataModule):
         self.specs = [TaskSpec(**spec) if isinstance(spec, dict) else spec for spec in specs]
         self.order, self.root, self.holdout, self.split_seed = order, root, holdout, split_seed
         self.image_size, self.resize, self.keep_aspect = image_size, resize, keep_aspect
-        self.batch_size, self.augment, self.skip_unreadable = batch_size, augment, skip_unreadable
+        self.batch_size, self._fixed_batch = batch_size or _USUAL_BATCH, batch_size is not None
+        self.augment, self.skip_unreadable, self._feeding = augment, skip_unreadable, Feeding()
         self.workers = min(torch.get_num_threads(), 8) if workers is None else workers
         self._memory, self._cache_limit, self.on_device = memory_gb * 1e9, disk_gb * 1e9, on_device
         self.tasks: dict[str, Task] = {}
@@ -125,17 +151,24 @@ class TaskData(LightningDataModule):
         return in_order(select_tasks(self.specs, self.root, self.holdout, self.split_seed), self.order)
 
     def list_tasks(
-        self, preprocess: Preprocess, selected: list[Selection] | None = None
+        self, preprocess: Preprocess, selected: list[Selection] | None = None, feeding: Feeding | None = None
     ) -> dict[str, TaskInfo]:
         """Fill `tasks`, given the input that the backbone wants."""
+        self._feeding = feeding or Feeding()
         chosen = self.select() if selected is None else selected
         self._fill({images.name: self._task(images, self._prepared(images, preprocess)) for images in chosen})
         return {name: task.info for name, task in self.tasks.items()}
 
-    def serve(self, progress: Scheduled, known: dict[str, TaskInfo], all_of_them: bool) -> None:
+    def serve(
+        self, progress: Scheduled, known: dict[str, TaskInfo], all_of_them: bool, feeding: Feeding
+    ) -> None:
         """Give batches to the run at `progress`, in the classes and preprocessing of its `known` tasks."""
-        self._progress = progress
-        if not self.tasks or any(known.get(name) != task.info for name, task in self.tasks.items()):
+        self._progress, before, self._feeding = progress, self._feeding, feeding
+        if (
+            not self.tasks
+            or feeding != before
+            or any(known.get(name) != task.info for name, task in self.tasks.items())
+        ):
             self._fill({images.name: self._matched(images, known) for images in self.select()})
         require(
             not all_of_them or self.tasks.keys() == known.keys(),
@@ -172,7 +205,10 @@ class TaskData(LightningDataModule):
         return self._task(images.labelled_as(classes), way)
 
     def _task(self, images: Selection, preprocess: Preprocess) -> Task:
-        usual: list[Augmentation] = ["crop", "flip"] if images.mirrorable else ["crop"]
+        flips = self._feeding.flips_any_image if images.mirrorable is None else images.mirrorable
+        usual: list[Augmentation] = ["crop", "flip"] if flips else ["crop"]
+        if self._feeding.held_split:
+            images = images.with_held_split(self.split_seed)
         choices = (images.spec.augment, self.augment, usual)
         return Task(images, preprocess, next(choice for choice in choices if choice is not None))
 
@@ -206,7 +242,7 @@ class TaskData(LightningDataModule):
         """By task, a hash of the images and labels that it trains and validates on. Both must be open."""
         for task in self.tasks.values():
             task.fingerprint = task.fingerprint or fingerprint(
-                *(task.stores[s].samples for s in ("train", "val"))
+                *(task.stores[s].samples for s in ("train", "val", HELD_SPLIT) if s in task.stores)
             )
         return {name: task.fingerprint for name, task in self.tasks.items()}
 
@@ -224,8 +260,15 @@ class TaskData(LightningDataModule):
 
     def smallest_batch(self, name: str, world_size: int) -> int:
         """The fewest images that a training batch of this task has."""
-        share = math.ceil(len(self.tasks[name].stores["train"]) / world_size)
-        return share // math.ceil(share / self.batch_size)
+        images = len(self.tasks[name].stores["train"])
+        return math.ceil(images / world_size) // batches_per_pass(
+            images, self._training_batch(images), world_size
+        )
+
+    def _training_batch(self, images: int) -> int:
+        if self._fixed_batch or not self._feeding.small_batches:
+            return self.batch_size
+        return min(max(images // 100, _SMALL_BATCH), _USUAL_BATCH)
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
         return batch.to(device)  # Lightning's own walks through the batch by reflection, at every step.
@@ -245,9 +288,19 @@ class TaskData(LightningDataModule):
         return stores[split]
 
     def train_dataloader(self) -> Batches:
-        names, key = self._progress.next_epoch()
+        assert self.trainer is not None
+        (names, (*key, _)), shard = self._progress.next_epoch(), self._shard
         tasks = {name: (self._store(name, "train"), self.tasks[name].augment) for name in names}
-        return Batches(plan_training(tasks, self.batch_size, self._shard, key), self.workers)
+        images = sum(len(store) for store, _ in tasks.values())
+        size, each = self._training_batch(images), self.trainer.accumulate_grad_batches
+        per_pass = batches_per_pass(images, size, shard.world_size)
+
+        def plan_pass(number: int) -> list[Plan]:
+            return plan_training(tasks, size, shard, (*key, number))
+
+        return Batches(
+            plan_steps(plan_pass, per_pass, self._progress.next_batches(per_pass, each)), self.workers
+        )
 
     def val_dataloader(self) -> Batches:
         return self.evaluation_batches(self._tasks_to_score(), "val")

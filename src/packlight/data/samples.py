@@ -51,4 +51,4 @@ class Source:
 
     classes: list[str]
     splits: dict[str, Samples]
-    mirrorable: bool = True  # Whether a mirrored image keeps its class.
+    mirrorable: bool | None = True  # Whether a mirrored image keeps its class. None if nobody knows.

@@ -2,6 +2,7 @@
 
 import gzip
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -79,8 +80,8 @@ def _idx(folder: Path, stem: str, rank: int) -> np.ndarray:
 
 
 SOURCES: dict[str, Callable[[Path], Source]] = {
-    "folder": read_folder,
-    "csv": read_table,
+    "folder": lambda root: replace(read_folder(root), mirrorable=None),
+    "csv": lambda file: replace(read_table(file), mirrorable=None),
     "digits": read_digits,
     "mnist": partial(read_mnist, "MNIST", _DIGITS),
     "fashion_mnist": partial(read_mnist, "FashionMNIST", _FASHION),

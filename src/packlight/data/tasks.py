@@ -19,6 +19,7 @@ Augmentation = Literal["crop", "flip", "resized_crop"]
 DEFAULT_ROOT = "data"
 DEFAULT_HOLDOUT = 0.2
 HELD_OUT = "held-out training images"
+HELD_SPLIT = "held_out"  # The split that always has such images, where a run asks for it.
 
 
 @dataclass
@@ -61,12 +62,25 @@ class Selection:
     classes: list[str]
     splits: dict[str, Samples]
     origins: dict[str, str]
-    mirrorable: bool
+    mirrorable: bool | None
 
     @property
     def holds_out(self) -> bool:
         """Whether it is validated on held-out training images."""
         return self.origins["val"] == HELD_OUT
+
+    def with_held_split(self, seed: int | None) -> "Selection":
+        """The same with `HELD_SPLIT`, which is taken from the training images unless some are held out."""
+        if self.holds_out:
+            splits = {HELD_SPLIT: self.splits["val"]} if self.splits else {}
+        else:
+            train = self.splits["train"]
+            kept = train.shuffled_ranks(self.classes, seed) < _kept(np.bincount(train.labels))[train.labels]
+            require(
+                not kept.all(), f"task {self.name!r}: one image a class leaves none to hold out. Add more."
+            )
+            splits = {"train": train.take(kept), HELD_SPLIT: train.take(~kept)}
+        return replace(self, splits=self.splits | splits, origins=self.origins | {HELD_SPLIT: HELD_OUT})
 
     def labelled_as(self, classes: list[str]) -> "Selection":
         """The same images, labelled by their class's place in a trained task's `classes`."""
@@ -147,6 +161,11 @@ def _class_index(name: str, classes: list[str]) -> int:
     raise PacklightError(f"there is no class {name!r}. {nearest(name, classes)}")
 
 
+def _kept(counts: np.ndarray, holdout: float = DEFAULT_HOLDOUT) -> np.ndarray:
+    """How many images of each class are left to train on."""
+    return np.maximum(counts - np.maximum(np.round(counts * holdout), 1), 1)
+
+
 def _select(
     name: str, spec: TaskSpec, source: Source, chosen: list[int], holdout: float | None, seed: int | None
 ) -> Selection:
@@ -159,8 +178,7 @@ def _select(
     empty = [name for name, count in zip(classes, counts, strict=True) if not count]
     require(not empty, f"there are no training images of {listing(empty)}.")
     if holdout is not None or not stored:
-        held = np.maximum(np.round(counts * (holdout or DEFAULT_HOLDOUT)), 1)
-        counts = np.maximum(counts - held, 1)
+        counts = _kept(counts, holdout or DEFAULT_HOLDOUT)
         stored[HELD_OUT] = train.take(ranks >= counts[train.labels])
         require(len(stored[HELD_OUT]), "one image a class leaves none to validate on. Add more.")
     if spec.per_class is not None:

@@ -65,7 +65,10 @@ class LwF(FineTune):
                 alone < phase.epochs,
                 f"head_epochs must be below the {phase.epochs} epochs of {phase.task!r}.",
             )
-            phases += [replace(phase, name="head", epochs=alone), replace(phase, epochs=phase.epochs - alone)]
+            head = replace(phase, name="head", epochs=alone)
+            if self.settings.head_epochs is not None:
+                head = replace(head, epoch_steps=0, whole_passes=True)
+            phases += [head, replace(phase, epochs=phase.epochs - alone)]
         return phases
 
     def method_callbacks(self) -> list[Callback]:

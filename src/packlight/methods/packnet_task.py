@@ -7,16 +7,20 @@ from typing import Any
 from lightning.pytorch import Callback
 from torch import Tensor, nn
 
+from packlight.adapters import Adapter, LowRank
 from packlight.errors import PacklightError, require
 from packlight.inference.pack import Pack
 from packlight.methods.sequence import SequenceModule
+from packlight.networks.state import State, state_of
 from packlight.pack.editing import without
 from packlight.pack.ledger import Ledger
 from packlight.pack.records import Contents
 from packlight.packnet.ownership import other_parameters, prunable_weights
 from packlight.packnet.pruning import first_starved, task_ratios
+from packlight.report.settings import PRUNING
 from packlight.seeds import seeded
 from packlight.training import journal
+from packlight.training.adapter_choice import default_rank
 from packlight.training.callbacks.heads import OneLiveHead
 from packlight.training.callbacks.packing import GradientMasks, NormFreezing, Ownership
 from packlight.training.callbacks.pruning import Pruning
@@ -45,8 +49,7 @@ class PackNetTask(SequenceModule):
             # Nothing rescales the activations under frozen statistics, so large steps diverge.
             lr_scale = 0.1 if settings.pretrained else 0.2 if self.norm_is_frozen(task) else 1.0
             if task in ratios:
-                train = settings.train_phase(task, lr_scale)
-                phases += [train, replace(settings.retrain_phase(train, lr_scale), prune=ratios[task])]
+                phases += settings.pruned_phases(task, lr_scale, ratios[task])
             else:
                 # On a base the optimiser has only the head, which is fitted already.
                 phases.append(
@@ -76,9 +79,20 @@ class PackNetTask(SequenceModule):
         return dict(zip(tasks[:starved], ratios, strict=False))
 
     def prepare_method(self, training: bool) -> None:
-        old_pack, settings = self._old_pack, self.settings
+        old_pack, self._rank = self._old_pack, self.settings.rank
         super().prepare_method(training)
         self._owning = {phase.task for phase in self.progress.schedule.phases if phase.name == "retrain"}
+        self._open_ledger(old_pack)
+        self._add_teachers(training)
+
+    def make_adapter(self, part: str, weights: State) -> Adapter:
+        if part != LowRank.part:
+            return super().make_adapter(part, weights)
+        self._rank = self._rank or default_rank(state_of(self.backbone), weights, self.features)
+        return LowRank(weights, self._rank)
+
+    def _open_ledger(self, old_pack: Pack | None) -> None:
+        settings = self.settings
         self.ledger = Ledger(self.spec, self.backbone, self.adapters, self.multihead.frozen)
         if settings.base:
             self.ledger.keep_as_base()
@@ -94,10 +108,13 @@ class PackNetTask(SequenceModule):
         if settings.base and len(settings.pack_order) > journal.LONG:
             self.journal = journal.Journal(self.ledger, self.record, self.progress, self.fixed_entries)
             self._extras.append(OneLiveHead(self.heads, self.multihead, self.progress))
-        own_teachers = [task for task, entry in settings.teachers.items() if entry.teacher == SELF]
+
+    def _add_teachers(self, training: bool) -> None:
+        teachers = self.settings.teachers
+        own_teachers = [task for task, entry in teachers.items() if entry.teacher == SELF]
         self._unpruned = UnprunedNetwork(self.ledger, self.packed_task, own_teachers)
         self.distillations = Teachers(self.multihead, self.progress)
-        for task in settings.teachers if training else ():
+        for task in teachers if training else ():
             try:
                 self._add_teacher(task)
             except PacklightError as error:
@@ -148,19 +165,13 @@ class PackNetTask(SequenceModule):
     def unused_settings(self) -> dict[str, str]:
         unused, settings = super().unused_settings(), self.settings
         if not self._owning:
-            pruning = (
-                "prune_ratio",
-                "prune_steps",
-                "accuracy_budget",
-                "reserve",
-                "retrain_lr",
-                "retrain_schedule",
-            )
-            unused |= dict.fromkeys(pruning, "no task of this run is pruned and retrained")
+            unused |= dict.fromkeys(PRUNING, "no task of this run is pruned and retrained")
         elif settings.prune_ratio is not None:
             unused["reserve"] = "it applies only to equal shares"
         if not any(map(settings.inherits, settings.tasks)) or not settings.masks:
             unused["mask_lr"] = "no task learns a mask"
+        if settings.adapter != "lowrank":
+            unused |= dict.fromkeys(("rank", "lowrank_lr"), "no task learns low-rank factors")
         if all(map(settings.shares_state, settings.tasks)):
             unused["norm_lr"] = "under norm: frozen no task trains gains or biases"
         return unused
@@ -168,8 +179,13 @@ class PackNetTask(SequenceModule):
     def norm_is_frozen(self, task: str) -> bool:
         return self.settings.shares_state(task) or super().norm_is_frozen(task)
 
+    def is_settled(self, phase: Phase, done: float) -> bool:
+        return (
+            not (phase.prune and self.settings.prune_steps > 1) or done > 0.5
+        )  # Pruning goes on until then.
+
     def trainable(self, phase: Phase) -> list[nn.Parameter]:
-        held: set[int] = set()
+        held = {id(one) for adapter in self.adapters for one in adapter.leaves_alone(self.backbone)}
         if phase.task not in self._owning:
             held.update(map(id, prunable_weights(self.backbone).values()))
         if self.settings.shares_state(phase.task):
@@ -182,7 +198,7 @@ class PackNetTask(SequenceModule):
         return self.ledger.closed_layers()
 
     def network(self, task: str) -> Network:
-        if all(task != sealed.name for sealed in reversed(self.ledger.tasks)):
+        if all(task != sealed.name for sealed in self.ledger.tasks):
             return super().network(task)
         # This run has built the same backbone already, so importing it needs no further permission.
         return Pack(self.ledger.contents(), allow_import=True).network(task).to(self.device)
@@ -206,7 +222,10 @@ class PackNetTask(SequenceModule):
         return {**super().findings(), **({"teachers": taught} if taught else {})}
 
     def inherited_settings(self) -> dict[str, Any]:
-        return {**super().inherited_settings(), "norm": self.settings.norm, "masks": self.settings.masks}
+        settings = self.settings
+        inherited = {**super().inherited_settings(), "norm": settings.norm, "masks": settings.masks}
+        named = {"adapter": settings.adapter} if settings.defaults.tuned else {}
+        return inherited | named | ({"rank": self._rank} if self._rank else {})
 
     def identity(self) -> dict[str, Any]:
         settings = self.settings
@@ -216,6 +235,7 @@ class PackNetTask(SequenceModule):
             **({"teachers": taught or None} if self._built_for == "training" else {}),
             "norm": settings.norm,
             "masks": settings.masks or None,
+            "rank": self._rank,
             "prune_steps": settings.prune_steps if settings.prune_steps > 1 else None,
             "accuracy_budget": settings.accuracy_budget,
             "update": settings.update or None,

@@ -15,9 +15,10 @@ from packlight.inference.pack import Pack, check_fits, load_pack
 from packlight.networks.backbones import Backbone
 from packlight.networks.classifier import Preprocess
 from packlight.networks.published_head import published_head
-from packlight.networks.state import assign
+from packlight.networks.state import State, assign
 from packlight.norm import freeze_statistics
 from packlight.packnet.ownership import prunable_weights
+from packlight.training.adapter_choice import AdapterName
 from packlight.training.callbacks.adapting import HeadFitting, RateProbe
 from packlight.training.distillation import DistillationSettings
 from packlight.training.module import TaskModule
@@ -35,7 +36,6 @@ class SequenceModule(TaskModule):
     def __init__(
         self,
         *,
-        epochs: int | None = None,
         retrain_epochs: int | None = None,
         retrain_lr: float | list[float] | None = None,
         retrain_schedule: Decay | None = None,
@@ -45,6 +45,9 @@ class SequenceModule(TaskModule):
         reserve: int = 1,
         norm: Literal["frozen", "per_task"] | None = None,
         base: bool | None = None,
+        adapter: AdapterName = "auto",
+        rank: int | None = None,
+        lowrank_lr: float | None = None,
         masks: bool | None = None,
         mask_lr: float | None = None,
         norm_lr: float | None = None,
@@ -57,12 +60,11 @@ class SequenceModule(TaskModule):
         allow_import: bool = False,
         **kwargs: Any,
     ) -> None:
-        """Many tasks. Only PackNetTask uses the settings for pruning, masks, teachers and norm.
+        """Many tasks. Only PackNetTask uses the settings for pruning, adapters, teachers and norm.
 
         Args:
-            epochs: The training epochs of each task. Null is 8, or 4 on a base.
             retrain_epochs: The epochs of each task after its pruning. A task that is not pruned, as in a
-                baseline, adds them to epochs. Null is 4, or 0 on a base.
+                baseline, adds them to epochs. Null is 4, or 0 on a base, or a third of steps.
             retrain_lr: The learning rate at the start of retraining: one, or one a task. Null is half of lr.
             retrain_schedule: How that rate falls. Null is as schedule.
             prune_ratio: The fraction of a task's weights to free again: one for every task, the last too,
@@ -77,12 +79,20 @@ class SequenceModule(TaskModule):
             base: Keep the pretrained weights whole, as a base that all tasks share. With false the first
                 task takes them over and is pruned, as published. Null is true if pretrained, unless
                 pretrained_head is set, or PackNetTask is given a setting for pruning.
-            masks: Each task learns which of the base's or earlier tasks' weights to switch off, at one bit a
-                weight. It then needs no free weights. Null is as in the pack, else true on a base.
-            mask_lr: Adam's first learning rate for the masks' scores, which start at 1 on average. Null is
-                0.02, or less on a sensitive base.
+            adapter: What each task learns beside its head and gains. lowrank is a low-rank update of the
+                base's weights, mask is a bit for each weight, and gains is nothing more. auto is lowrank on
+                a base, and an updated task keeps what it has.
+            rank: The rank of lowrank. Null is the largest from 2 to 8 that keeps a task of 20 classes within
+                1% of the backbone.
+            lowrank_lr: Adam's learning rate for the low-rank factors, relative to the size of each layer's
+                weights. Null is 0.03, or less on a sensitive base.
+            masks: Each task learns which of the base's or earlier tasks' weights to switch off, and then
+                needs no free weights. true is adapter mask, and false on a base is adapter gains. Without a
+                base, null is as in the pack that is added to.
+            mask_lr: Adam's learning rate for the masks' scores, which start at 1 on average. Null is 0.02,
+                or less on a sensitive base.
             norm_lr: Train gains, biases and the backbone's other tensors that are not prunable with Adam,
-                from this rate. Null is 0.01 on a base, or less on a sensitive one. Elsewhere it leaves them
+                at this rate. Null is 0.003 on a base, or less on a sensitive one. Elsewhere it leaves them
                 to the optimizer.
             fit_heads: Start each head as a logistic regression on the features, unless the backbone is still
                 random. Null is true on a base.
@@ -108,8 +118,8 @@ class SequenceModule(TaskModule):
             not pretrained_head or (self.arguments.pretrained and pack is None),
             "pretrained_head needs `pretrained: true`, and no pack.",
         )
-        for name, rate in {"mask_lr": mask_lr or 0, "norm_lr": norm_lr or 0}.items():
-            require(0 <= rate < math.inf, f"{name} must be 0 or more, and finite, not {rate}.")
+        for name, rate in {"lowrank_lr": lowrank_lr, "mask_lr": mask_lr, "norm_lr": norm_lr}.items():
+            require(0 <= (rate or 0) < math.inf, f"{name} must be 0 or more, and finite, not {rate}.")
         self.arguments.teachers = [DistillationSettings.of(entry) for entry in teachers or []]
         self._old_pack: Pack | None = None
 
@@ -131,7 +141,7 @@ class SequenceModule(TaskModule):
 
     def prepare_method(self, training: bool) -> None:
         settings, weights = self.settings, prunable_weights(self.backbone, self.multihead.frozen)
-        self.adapters: list[Adapter] = [ADAPTERS[part](weights).to(self.dtype) for part in settings.adapters]
+        self.adapters = [self.make_adapter(part, weights).to(self.dtype) for part in settings.adapters]
         for adapter in self.adapters:
             self.add_module(adapter.trained_as, adapter)
         if settings.frozen_statistics:
@@ -149,6 +159,9 @@ class SequenceModule(TaskModule):
         if self._old_pack:
             self.start_from(self._old_pack)
             self._old_pack = None
+
+    def make_adapter(self, part: str, weights: State) -> Adapter:
+        return ADAPTERS[part](weights)
 
     def start_from(self, pack: Pack) -> None:
         """Take over the network of the pack's last task."""
@@ -186,6 +199,8 @@ class SequenceModule(TaskModule):
             override.sets_only_epochs for override in settings.recipe.overrides if override.phase == "retrain"
         ):
             unused.pop("overrides of the retrain phase", None)
+        if settings.steps and all(phase.name != "retrain" for phase in self.progress.schedule.phases):
+            unused["retrain_epochs"] = "steps sets the length, and no task is retrained"
         if settings.fit_heads and not self.fitted_heads():
             unused["fit_heads"] = "no task starts from a trained backbone with a new head"
         if settings.recalibrate and settings.frozen_statistics:
@@ -195,12 +210,16 @@ class SequenceModule(TaskModule):
     def norm_is_frozen(self, task: str) -> bool:
         return self.settings.frozen_statistics
 
+    def measured(self, name: str) -> float:
+        """What `RateProbe` found for the task in training. Without a base there is no probe, and it is 1."""
+        return self.record.tasks.get(self.phase.tasks[-1], {}).get(name, 1.0)
+
     def adam_groups(self) -> list[dict[str, Any]]:
         groups, rates, trainable = [], self.settings.adam_rates, self.trainable(self.phase)
-        factor = self.record.tasks.get(self.phase.tasks[-1], {}).get("rate_factor", 1.0)
+        usual, factor = self.settings.defaults.adam_rates, self.measured("rate_factor")
         for adapter in (adapter for adapter in self.adapters if adapter.part in rates):
             own, given = set(map(id, adapter.trainable(self.backbone))), rates[adapter.part]
-            rate = adapter.default_lr * factor if given is None else given
+            rate = usual[adapter.part] * factor if given is None else given
             groups.append({"params": [p for p in trainable if id(p) in own], "own_lr": rate})
         return groups
 

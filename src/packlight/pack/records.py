@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from packlight.adapters import ADAPTERS, Adapter
+from packlight.adapters import ADAPTERS, Adapter, Gains
 from packlight.errors import PacklightError, listing, require
 from packlight.networks.backbones import BackboneSpec
 from packlight.networks.classifier import Preprocess
@@ -39,6 +39,11 @@ class TaskRecord:
         """Each kind of adapter that has stored anything for this task, with those tensors."""
         parts = self.parts
         return ((kind, parts[part]) for part, kind in ADAPTERS.items() if parts.get(part))
+
+    @property
+    def adapter(self) -> str:
+        """As `model.adapter` names it: gains, unless another has stored anything beside them."""
+        return next((kind.part for kind, _ in self.adapters() if kind is not Gains), "gains")
 
     def masked_weights(self) -> dict[str, int]:
         """How many weights the task switches off, in each layer in which it does."""

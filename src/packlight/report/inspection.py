@@ -20,11 +20,13 @@ def describe(pack: Pack, stored_bytes: int) -> dict[str, Any]:
     masked = [task.masked_weights() for task in contents.tasks]
     tasks = {
         task.name: {
+            **({"adapter": task.adapter} if contents.base else {}),
             **task.results,
             "classes": task.classes,
             "preprocess": asdict(task.preprocess),
             "weights_owned": sum(counts[number] for counts in layers.values()),
             "weights_masked": sum(masked[number - 1].values()),
+            "own_bytes": sum(map(_bytes, (task.head, *task.parts.values()))),
             "seal": task.seal,
         }
         for number, task in enumerate(contents.tasks, start=1)
@@ -52,18 +54,17 @@ def describe(pack: Pack, stored_bytes: int) -> dict[str, Any]:
 def as_text(found: dict[str, Any]) -> str:
     """The result of `describe` as two tables between a few lines."""
     tasks, weights = found["tasks"], found["weights"]
-    # On a base no task owns a weight, and what sets tasks apart is what they mask.
-    rest, said, counted = (
-        ("base", "a shared base", "masked") if "base" in weights else ("free", "free", "owned")
-    )
-    kinds = dict.fromkeys([counted, *("masked" for task in tasks.values() if task["weights_masked"])])
-    keys = ("top1", "top5", *(f"weights_{kind}" for kind in kinds))
+    on_base, masks = "base" in weights, any(task["weights_masked"] for task in tasks.values())
+    rest, said, counted = ("base", "a shared base", "masked") if on_base else ("free", "free", "owned")
+    columns = {"top1": "top-1", "top5": "top-5"}
+    columns |= {"adapter": "adapter", "own_bytes": "bytes"} if on_base else {"weights_owned": "weights owned"}
+    columns |= {"weights_masked": "weights masked"} if masks else {}
     by_task = table(
-        ["task", "top-1", "top-5", *(f"weights {kind}" for kind in kinds), "input", "seal", "classes"],
+        ["task", *columns.values(), "input", "seal", "classes"],
         [
             [
                 name,
-                *map(task.get, keys),
+                *map(task.get, columns),
                 task["preprocess"]["size"],
                 task["seal"][:12],
                 f"{len(task['classes'])}: {listing(task['classes'], 4)}",
@@ -79,7 +80,8 @@ def as_text(found: dict[str, Any]) -> str:
     opening = f"{name} with {len(tasks)} task(s). Every seal holds.\n\n{by_task}\n\n"
     if found.get("lacks_base"):
         return f"{opening}The base is left out. Merge this file with a pack on {found['base_seal'][:12]}."
-    layers = f"Weights {counted}, by layer:\n{by_layer}\n\n" if len(tasks) <= _MOST_COLUMNS else ""
+    telling = (masks or not on_base) and len(tasks) <= _MOST_COLUMNS
+    layers = f"Weights {counted}, by layer:\n{by_layer}\n\n" if telling else ""
     return (
         f"{opening}{layers}"
         f"{weights[rest]:,} of {weights['total']:,} weights are {said}. The pack takes "

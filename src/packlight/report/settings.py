@@ -14,7 +14,8 @@ UNDESCRIBED = "_undescribed"
 # A config may say null for these, and the results what the run made of that.
 RESOLVED = {"order", "norm", "backbone", "base"}
 
-# The defaults that are not null. This layer cannot import the classes that have them, so a test compares.
+# What a setting was in a run that does not record it. This layer cannot import the classes that have these
+# defaults, so a test compares.
 MODEL_DEFAULTS = {
     "pretrained": False,
     "optimizer": "torch.optim.SGD",
@@ -27,6 +28,7 @@ MODEL_DEFAULTS = {
     "reserve": 1,
     "base": False,
     "pretrained_head": False,
+    "adapter": "auto",
     "old_weight": 1.0,
     "dkd_beta": 8.0,
     "variance_lr_factor": 1.0,
@@ -55,11 +57,9 @@ INCIDENTAL_TO_MODEL = {"compile", "cuda_graphs", "allow_import"}
 INCIDENTAL_TO_DATA = {"workers", "memory_gb", "disk_gb", "on_device"}
 _ONLOOKERS = ("Checkpoint", "Monitor", "Bar", "Summary", "Timer")  # How the names of such callbacks end.
 
+PRUNING = ("prune_ratio", "prune_steps", "accuracy_budget", "reserve", "retrain_lr", "retrain_schedule")
+PACKNET_ONLY = (*PRUNING, "norm", "adapter", "rank", "lowrank_lr", "masks", "mask_lr", "teachers", "update")
 _BASELINES = {"ClassifierOnly", "IndividualNetworks", "JointTraining", "LwF", "FineTune"}
-_UNUSED_BY_BASELINES = {
-    *("prune_ratio", "prune_steps", "accuracy_budget", "reserve", "retrain_lr", "retrain_schedule"),
-    *("norm", "masks", "mask_lr", "teachers", "update"),
-}
 _NAME_FILES = {"pack", "teacher", "teachers"}
 _PREPARATION = ("augment", "resize", "keep_aspect")
 _DIGITS = [{"name": "digits", "source": "digits", "split": 3}]
@@ -90,12 +90,13 @@ def known_sections(settings: Settings) -> tuple[bool, bool]:
 def _model(model: dict[str, Any], results: dict[str, Any]) -> Settings:
     configured = model.get("init_args") or {}
     absolute = {key: value for key, value in configured.items() if key in _NAME_FILES}
-    unused = INCIDENTAL_TO_MODEL | (_UNUSED_BY_BASELINES if results["method"] in _BASELINES else set())
+    unused = INCIDENTAL_TO_MODEL | (set(PACKNET_ONLY) if results["method"] in _BASELINES else set())
     settings = {
         key: _plain(key, value)
         for key, value in (configured | results.get("arguments", {}) | absolute).items()
         if key not in unused and not key.startswith("_")
     }
+    settings |= results.get("resolved", {})  # What null stood for, which depends on the run.
     if "norm" in settings:
         norms = (task["norm"] for task in reversed(results["tasks"].values()) if "norm" in task)
         settings["norm"] = next(norms, settings["norm"])

@@ -40,6 +40,8 @@ def summary(results: dict[str, Any]) -> str:
     if not tasks:
         return "No task is finished yet."
     keys = [key for key in _COLUMNS if any(task.get(key) is not None for task in tasks.values())]
+    if "base" in results.get("weights", {}):  # Then no task owns any.
+        keys = [key for key in keys if key != "weights_owned"]
     rows = [
         [name + " (recorded)" * task.get("recorded", False), *(task.get(key) for key in keys)]
         for name, task in tasks.items()

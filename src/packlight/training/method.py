@@ -91,6 +91,10 @@ class Method(LightningModule):
         unused, phases = {}, self.progress.schedule.phases
         if all(phase.schedule != "step" for phase in phases):
             unused["step_epochs"] = "no phase has the step schedule"
+        if self.settings.steps:
+            unused["epochs"] = "steps sets the length"
+            if all(phase.whole_passes for phase in phases):
+                unused["steps"] = "overrides give every phase its epochs"
         retrained = {task for phase in phases if phase.name == "retrain" for task in (None, phase.task)}
         if any(o.phase == "retrain" and o.task not in retrained for o in self.settings.recipe.overrides):
             unused["overrides of the retrain phase"] = "there is no such phase"
@@ -118,6 +122,10 @@ class Method(LightningModule):
     def norm_is_frozen(self, task: str) -> bool:
         """Whether this task must leave the running statistics as they are."""
         return False
+
+    def is_settled(self, phase: Phase, done: float) -> bool:
+        """Whether `patience` may end this phase when that share of it is done."""
+        return True
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
         """The loss under "loss", and anything else to log."""
@@ -163,6 +171,7 @@ class Method(LightningModule):
     def identity(self) -> dict[str, Any]:
         """What a checkpoint and a config must agree on. Learning rates may differ, to mend a divergence."""
         phases = self.progress.schedule.phases
+        steps = [[phase.epoch_steps, phase.whole_passes] for phase in phases]
         return {
             "class_path": type(self).__name__,
             "backbone": asdict(self.spec),
@@ -170,7 +179,10 @@ class Method(LightningModule):
             "tasks": list(self.tasks),
             "classes": [task.classes for task in self.tasks.values()],
             "image size and preprocessing": [asdict(task.preprocess) for task in self.tasks.values()],
+            "defaults": self.settings.edition,
+            "steps": steps if any(count for count, _ in steps) else None,
             "epochs": [phase.epochs for phase in phases],
+            "patience": self.settings.patience,
             "prune_ratio": [phase.prune for phase in phases],
             "optimizer": [[phase.optimizer.rpartition(".")[2], phase.optimizer_args] for phase in phases],
             "frozen": sorted(self.multihead.frozen) or None,

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from packlight.data.batches import PADDING, Batch
 from packlight.data.datamodule import TaskData, data_of
 from packlight.data.described import DescribedData
+from packlight.data.tasks import HELD_SPLIT
 from packlight.errors import PacklightError, listing, require
 from packlight.networks.classifier import Pool, Standardise, as_floats
 from packlight.networks.compiling import TrainingPass
@@ -30,6 +31,7 @@ from packlight.training.callbacks.checkpoints import Checkpoints
 from packlight.training.callbacks.curves import Curves
 from packlight.training.callbacks.gradients import GradientSelection
 from packlight.training.callbacks.locking import FolderLock
+from packlight.training.callbacks.patience import Patience
 from packlight.training.callbacks.phase_bar import PhaseBar
 from packlight.training.callbacks.results import BoundaryScores, ResultFiles, ScoreFiles
 from packlight.training.callbacks.statistics import Recalibration
@@ -43,7 +45,7 @@ from packlight.training.optimizers import clip_gradients, needs_contiguous, opti
 from packlight.training.part import Part
 from packlight.training.recipe import Override
 from packlight.training.released_attributes import released_attributes
-from packlight.training.schedule import Decay, Position, Progress, Schedule
+from packlight.training.schedule import Decay, Phase, Position, Progress, Schedule
 from packlight.training.scoring import Network, Scorer
 from packlight.training.settings import Context
 from packlight.training.trainer_settings import adapt_trainer, check_smallest_batch
@@ -66,15 +68,17 @@ class TaskModule(Method):
         backbone: str | None = None,
         backbone_args: dict[str, Any] | None = None,
         pretrained: bool = False,
-        epochs: int = 8,
-        optimizer: str = "torch.optim.SGD",
+        epochs: int | None = None,
+        steps: int | None = None,
+        patience: int | None = None,
+        optimizer: str | None = None,
         optimizer_args: dict[str, Any] | None = None,
         lr: float | list[float] | None = None,
-        schedule: Decay = "cosine",
+        schedule: Decay | None = None,
         step_epochs: int = 30,
         overrides: list[Override] | None = None,
         clip_norm: float = 1.0,
-        label_smoothing: float = 0.0,
+        label_smoothing: float | None = None,
         recalibrate: bool | None = None,
         channels_last: bool = True,
         compile: bool = False,
@@ -87,16 +91,23 @@ class TaskModule(Method):
                 Null is convnet, or the backbone of the pack that is added to.
             backbone_args: Keyword arguments for the backbone.
             pretrained: Start from the backbone's published weights.
-            epochs: The training epochs of each task.
-            optimizer: Any torch.optim class.
+            epochs: The passes over each task's training images. Null is 8, or 4 on a base, and more for a
+                task with so few images that those would be too few steps.
+            steps: Train each task for about this many steps, in place of epochs.
+            patience: End a phase, at its best weights, when top-1 on held-out training images has not risen
+                for this many epochs.
+            optimizer: Any torch.optim class. Null is SGD, or on a base AdamW if neither lr nor
+                optimizer_args is given.
             optimizer_args: Its arguments beside lr. SGD starts from momentum 0.9 and weight_decay 5e-4.
             lr: The learning rate at the start of training: one, or one a task. Null is 0.1 for SGD, less
                 on pretrained weights or under frozen norm, and any other class's own default.
-            schedule: How the learning rate falls within a phase. step divides it by 10 every step_epochs.
+            schedule: How the learning rate falls within a phase. step divides it by 10 every step_epochs,
+                and one_cycle warms up first. Null is cosine, or one_cycle on a base.
             step_epochs: The epochs between the steps of the step schedule.
             overrides: Other settings by task and phase, like {task: cars, phase: retrain, lr: 1e-4}.
             clip_norm: The largest norm of a step's gradient. 0 turns clipping off.
-            label_smoothing: The share of each label that is spread over all classes.
+            label_smoothing: The share of each label that is spread over all classes. Null is 0, or 0.1 on a
+                base.
             recalibrate: Recompute BatchNorm's running statistics at the end of each phase. Null does so
                 after a phase of fewer than 40 steps, which is too short for them to settle.
             channels_last: Keep convolutions in the channels-last layout, which is faster.
@@ -108,8 +119,11 @@ class TaskModule(Method):
         self.arguments.add(TaskModule.__init__, locals())
         require(clip_norm >= 0, f"clip_norm must be 0 or more, not {clip_norm}.")
         require(
-            0 <= label_smoothing < 1, f"label_smoothing must be from 0 to below 1, not {label_smoothing}."
+            0 <= (label_smoothing or 0) < 1,
+            f"label_smoothing must be from 0 to below 1, not {label_smoothing}.",
         )
+        for name, count in {"steps": steps, "patience": patience}.items():
+            require(count is None or count >= 1, f"{name} must be 1 or more, not {count}.")
         self.save_hyperparameters(logger=False)
         self.config: dict[str, Any] | None = None  # From the command line; checkpoints carry it.
         self.run_id: str | None = None
@@ -138,11 +152,12 @@ class TaskModule(Method):
             self._assemble(DescribedData(self.identity()), training, convert)
             self._restore(kept["packlight"])
             self.load_state_dict(weights, strict=False)
-        data.serve(self.progress, self.tasks, all_of_them=training)
+        data.serve(self.progress, self.tasks, all_of_them=training, feeding=self.settings.feeding)
         if training:
             self.data = data
             adapt_trainer(trainer, self.backbone, self.progress.schedule, data, self.settings.cuda_graphs)
-        data.open(*_SPLITS[stage], one_at_a_time=training and self.journal is not None)
+        held = [HELD_SPLIT] if training and self.settings.patience else []
+        data.open(*_SPLITS[stage], *held, one_at_a_time=training and self.journal is not None)
         if training:
             self._fingerprints = data.fingerprints()
             check_smallest_batch(self.multihead, data, trainer.world_size)
@@ -157,7 +172,7 @@ class TaskModule(Method):
         self.settings = self.resolve(Context(seed, classes, data.image_size, held_out, self._expected))
         with seeded(seed, "backbone"):
             built, self.preprocess = self.build(training)
-        self.tasks = data.list_tasks(self.preprocess, selected)
+        self.tasks = data.list_tasks(self.preprocess, selected, self.settings.feeding)
         self.spec, self.backbone, self.features = built.spec, built.network, built.features
         self._add_heads()
         self.record, self.progress = Record(), Progress(Schedule(self.plan()), seed)
@@ -196,7 +211,9 @@ class TaskModule(Method):
         self.recalibration = Recalibration(self.multihead, running, settings.recalibrate, self.norm_is_frozen)
         self._gradients = GradientSelection(self.parameters, self._with_gradients, self.multihead, running)
         self._own_callbacks = self.method_callbacks()
-        self.parts = [callback for callback in self._own_callbacks if isinstance(callback, Part)]
+        watched = (self.progress, self.record, self.scorer, self._changed_by, self.is_settled)
+        self._patience = [Patience(settings.patience, *watched)] if settings.patience else []
+        self.parts = [one for one in (*self._own_callbacks, *self._patience) if isinstance(one, Part)]
         for parameter in self.parameters() if channels_last else ():
             if parameter.ndim == 4:
                 parameter.data = parameter.data.to(memory_format=torch.channels_last)
@@ -208,6 +225,11 @@ class TaskModule(Method):
             "backbone": self.spec.name,
             "seed": self.settings.seed,
             "arguments": plain_values(self.hparams),
+            "resolved": {
+                "optimizer": self.settings.recipe.optimizer,
+                "schedule": self.settings.recipe.schedule,
+                "label_smoothing": self.settings.label_smoothing,
+            },
             "fingerprints": self._fingerprints,
             "classes": {name: task.classes for name, task in self.tasks.items()},
             **circumstances(trainer, self.data, has_config=self.config is not None),
@@ -231,6 +253,7 @@ class TaskModule(Method):
         self._callbacks = [
             scorer,
             Curves(progress, record, self.parameters, self.epoch_metrics),
+            *self._patience,
             TaskSequence(progress),
             self._gradients,
             self.recalibration,
@@ -259,6 +282,9 @@ class TaskModule(Method):
     def _with_gradients(self) -> list[nn.Parameter]:
         held = set(map(id, self.held_whole()))
         return [parameter for parameter in self.trainable(self.phase) if id(parameter) not in held]
+
+    def _changed_by(self, phase: Phase) -> list[Tensor]:
+        return [*self.trainable(phase), *self.backbone.buffers()]
 
     def configure_optimizers(self) -> Optimizer:
         parameters = self.trainable(self.phase)

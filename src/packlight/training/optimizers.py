@@ -51,6 +51,8 @@ def build_optimizer(
     """A fresh optimiser for a phase. The parameters in a `special` group get its settings."""
     kind = optimizer_class(phase.optimizer)
     args = {**(_SGD_ARGS if kind is torch.optim.SGD else {}), **phase.optimizer_args, "lr": phase.lr}
+    if issubclass(kind, torch.optim.Adam):
+        args.setdefault("eps", _epsilon(parameters))
     if _fuses(kind, args, parameters):
         args["fused"] = True
     groups: list[dict[str, Any]] = [{"params": parameters}]
@@ -86,6 +88,11 @@ def clip_gradients(optimizer: Optimizer, norm: float, scaler: Any) -> None:
         nn.utils.clip_grad_norm_(part, norm)
 
 
+def _epsilon(parameters: list[nn.Parameter]) -> float:
+    """Adam's usual one is 0 in float16."""
+    return 1e-4 if any(parameter.dtype == torch.float16 for parameter in parameters) else 1e-8
+
+
 def _fuses(kind: type[Optimizer], args: dict[str, Any], parameters: list[nn.Parameter]) -> bool:
     """Whether to ask for the one-pass kernel. On a GPU that is left to the user, until it has been tried."""
     return (
@@ -112,10 +119,9 @@ class WithAdam(_InParts):
     """A phase's optimiser, and beside it Adam for the groups that have an `own_lr`."""
 
     def __init__(self, main: Optimizer, groups: list[dict[str, Any]]) -> None:
-        fused = _fuses(torch.optim.Adam, {}, [p for group in groups for p in group["params"]]) or None
-        # The usual epsilon is 0 in float16.
-        eps = 1e-4 if any(group["params"][0].dtype == torch.float16 for group in groups) else 1e-8
-        adam = torch.optim.Adam(groups, eps=eps, fused=fused)
+        parameters = [parameter for group in groups for parameter in group["params"]]
+        fused = _fuses(torch.optim.Adam, {}, parameters) or None
+        adam = torch.optim.Adam(groups, eps=_epsilon(parameters), fused=fused)
         super().__init__([*main.param_groups, *adam.param_groups], {})  # The same dicts, not copies.
         self._parts, self._rates = [main, adam], [group["own_lr"] for group in groups]
 

@@ -12,6 +12,10 @@ from packlight.pack.editing import without
 from packlight.packnet.ownership import FREE, MAX_TASKS
 
 
+def _adapter(results: dict[str, Any]) -> tuple[str, int | None]:
+    return results.get("adapter") or ("mask" if results.get("masks") else "gains"), results.get("rank")
+
+
 @dataclass(frozen=True)
 class Origin:
     """With this in its checkpoint, a run is resumed and scored after the old pack is gone."""
@@ -28,6 +32,7 @@ class Origin:
     base: bool = False
     masks: bool = False
     layers: list[str] = field(default_factory=list)  # The keys of the prunable weights.
+    adapters_updated: list[tuple[str, int | None]] = field(default_factory=list)  # Each name and rank, once.
 
     @classmethod
     def of(cls, pack: Pack, path: str, updated: Sequence[str] = ()) -> "Origin":
@@ -48,6 +53,7 @@ class Origin:
             base,
             last.results.get("masks", False),
             list(pack.contents.weights),
+            list(dict.fromkeys(_adapter(pack.task(name).results) for name in updated)),
         )
 
     def to_dict(self) -> dict[str, Any]:

@@ -11,6 +11,15 @@ from packlight.errors import PacklightError, nearest, require
 from packlight.training.optimizers import build_optimizer, default_lr
 from packlight.training.schedule import Decay, Phase, PhaseName
 
+_IN_PASSES = {"epoch_steps": 0, "whole_passes": True}
+
+
+def in_steps(steps: int) -> dict[str, Any]:
+    """The length of a phase of about this many steps. Its epochs set how often it is validated and saved."""
+    most = max(min(math.ceil(steps / 25), 20), math.ceil(steps / 1000), 1)
+    epochs = min(range(most, (most - 1) // 2, -1), key=lambda count: min(steps % count, -steps % count))
+    return {"epochs": epochs if steps else 0, "epoch_steps": round(steps / epochs), "whole_passes": False}
+
 
 @dataclass
 class Override:
@@ -19,7 +28,7 @@ class Override:
     Args:
         task: The task's name. Null is every task.
         phase: train or retrain. Null is both.
-        epochs: The length of the phase.
+        epochs: The length of the phase, in passes over the images.
         lr: The learning rate at the start of the phase.
         schedule: How the learning rate falls.
         step_epochs: The epochs between the steps of the step schedule.
@@ -40,6 +49,11 @@ class Override:
     def sets_only_epochs(self) -> bool:
         return self == Override(self.task, self.phase, self.epochs)
 
+    @property
+    def sets_optimizer(self) -> bool:
+        """Whether it names an optimiser, or gives values that are meant for one."""
+        return bool(self.optimizer or self.optimizer_args) or self.lr is not None
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -52,13 +66,15 @@ class Recipe:
     optimizer: str
     optimizer_args: dict[str, Any]
     overrides: list[Override]
+    epoch_steps: int = 0
+    whole_passes: bool = True
 
     def phase(
         self, tasks: list[str], task: str, name: PhaseName, lr_scale: float = 1.0, **changes: Any
     ) -> Phase:
         """One phase. `lr_scale` scales SGD's default rate; `changes` apply before overrides do."""
         lr_scale = changes.pop("gently", lr_scale)  # Its name in release 0.1.
-        own = replace(self, **changes)
+        own = replace(self, **(_IN_PASSES | changes if "epochs" in changes else changes))
         require(
             not isinstance(own.lr, list) or len(own.lr) == len(tasks),
             f"a list of learning rates needs one for each of the {len(tasks)} tasks, not {own.lr}.",
@@ -73,6 +89,8 @@ class Recipe:
             if override.task in (None, task) and override.phase in (None, name):
                 if override.optimizer not in (None, settings["optimizer"]):
                     settings |= {"lr": None, "optimizer_args": {}}
+                if override.epochs is not None:
+                    settings |= _IN_PASSES
                 settings |= {k: v for k, v in asdict(override).items() if k in settings and v is not None}
         if settings["lr"] is None:
             settings["lr"] = default_lr(settings["optimizer"], lr_scale)

@@ -10,7 +10,9 @@ from typing import Any, Literal
 from packlight.errors import require
 
 PhaseName = Literal["train", "retrain"]
-Decay = Literal["cosine", "linear", "constant", "step"]
+Decay = Literal["cosine", "linear", "constant", "step", "one_cycle"]
+
+_WARM_UP = 0.15  # The share of a phase in which one_cycle rises.
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Phase:
     """A run of epochs on one task with one optimiser. It prunes `prune` of the task's weights.
 
     A `head` phase leaves the backbone alone. With `together`, those tasks train at once under one label.
+    An epoch is one pass over the images, unless that has fewer than `epoch_steps` steps. Without
+    `whole_passes` it has exactly those, and the next epoch goes on where it stopped.
     """
 
     task: str
@@ -30,6 +34,8 @@ class Phase:
     optimizer_args: dict[str, Any] = field(default_factory=dict)
     prune: float = 0.0
     together: tuple[str, ...] = ()
+    epoch_steps: int = 0
+    whole_passes: bool = True
 
     @property
     def tasks(self) -> tuple[str, ...]:
@@ -40,10 +46,12 @@ class Phase:
         return self.lr * self.decay_at(epochs_in)
 
     def decay_at(self, epochs_in: float) -> float:
-        """The share of its first value that a learning rate has by then."""
+        """The share of its nominal value that a learning rate has by then."""
         done = epochs_in / self.epochs
+        cosine = (1 + math.cos(math.pi * done)) / 2
         factors = {
-            "cosine": (1 + math.cos(math.pi * done)) / 2,
+            "cosine": cosine,
+            "one_cycle": cosine * min(0.05 + 0.95 * done / _WARM_UP, 1),
             "linear": 1 - done,
             "constant": 1.0,
             "step": 0.1 ** (epochs_in // self.step_epochs),
@@ -59,12 +67,23 @@ class Schedule:
         self.ends = list(accumulate(phase.epochs for phase in phases))
         self.epochs = self.ends[-1]
 
+    def index_of(self, epoch: int) -> int:
+        return bisect_right(self.ends, epoch)
+
     def locate(self, epoch: int) -> tuple[Phase, int]:
         """The phase of an epoch and the epoch's number in it. Past the end, those of the last epoch."""
         epoch = min(epoch, self.epochs - 1)
-        index = bisect_right(self.ends, epoch)
-        phase = self.phases[index]
-        return phase, epoch - (self.ends[index] - phase.epochs)
+        index = self.index_of(epoch)
+        return self.phases[index], epoch - self._start(index)
+
+    def shorten(self, index: int, epochs: int) -> None:
+        """End a phase after this many epochs. Its learning rate keeps the course that was planned."""
+        spared = self.ends[index] - self._start(index) - epochs
+        self.ends[index:] = [end - spared for end in self.ends[index:]]
+        self.epochs = self.ends[-1]
+
+    def _start(self, index: int) -> int:
+        return self.ends[index - 1] if index else 0
 
     def opens_task(self, index: int) -> bool:
         return index == 0 or self.phases[index - 1].task != self.phases[index].task
@@ -104,6 +123,12 @@ class Progress:
         """The tasks of that epoch, and a key for its randomness that ignores other tasks."""
         phase, epoch = self.locate()
         return phase.tasks, (self._seed, phase.task, phase.name, epoch)
+
+    def next_batches(self, per_pass: int, per_step: int) -> range:
+        """The numbers, within their phase, of that epoch's batches, given how many make a pass and a step."""
+        phase, epoch = self.locate()
+        count = max(phase.epoch_steps * per_step, per_pass if phase.whole_passes else 0)
+        return range(epoch * count, (epoch + 1) * count)
 
     @property
     def is_over(self) -> bool:

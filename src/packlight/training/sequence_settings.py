@@ -1,22 +1,21 @@
 """The settings of methods for many tasks: those that all of them use, and PackNet's."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import nn
 
-from packlight.adapters import Gains, Mask
+from packlight.adapters import Gains, LowRank, Mask
 from packlight.errors import listing, require
 from packlight.packnet.ownership import MAX_TASKS, prunable_weights
+from packlight.training.adapter_choice import check_adapter, chosen_adapter
 from packlight.training.arguments import Arguments
 from packlight.training.distillation import DistillationSettings, settings_by_task
 from packlight.training.origin import Origin
+from packlight.training.recipe import in_steps
 from packlight.training.schedule import Decay, Phase
 from packlight.training.settings import Context, Settings, resolve_settings, settings_for
 
-PACKNET_ONLY = (
-    *("prune_ratio", "prune_steps", "accuracy_budget", "reserve", "retrain_lr", "retrain_schedule"),
-    *("norm", "masks", "mask_lr", "teachers", "update"),
-)
 _MOST_WITHIN_BUDGET = 0.99
 
 
@@ -27,12 +26,13 @@ class SequenceSettings(Settings):
     origin: Origin | None
     base: bool
     retrain_epochs: int
+    fixed_retraining: bool  # Whether the user has set those.
     fit_heads: bool
     frozen_statistics: bool
     pretrained_head: bool
     comes_trained: str | None  # The first task, if the network that the run starts from has learnt it.
     adapters: tuple[str, ...]
-    adam_rates: dict[str, float | None]  # For the adapters that Adam trains. None is the adapter's default.
+    adam_rates: dict[str, float | None]  # For the adapters that Adam trains. None is the default.
 
     @property
     def from_scratch(self) -> bool:
@@ -46,9 +46,9 @@ class SequenceSettings(Settings):
         prunable = frozenset(prunable_weights(backbone))  # Of these, the pack has decided.
         return (frozen - prunable) | (prunable - set(self.origin.layers))
 
-    def train_phase(self, task: str, lr_scale: float) -> Phase:
+    def train_phase(self, task: str, lr_scale: float, **changes: Any) -> Phase:
         """A task's first phase. It is empty if the task comes trained."""
-        phase = self.recipe.phase(self.tasks, task, "train", lr_scale)
+        phase = self.recipe.phase(self.tasks, task, "train", lr_scale, **changes)
         if task == self.comes_trained:
             return replace(phase, epochs=0)
         require(phase.epochs, f"task {task!r} has 0 training epochs: set epochs to 1 or more.")
@@ -57,8 +57,20 @@ class SequenceSettings(Settings):
     def whole_phase(self, task: str, lr_scale: float) -> Phase:
         """Where nothing is pruned: one phase, as long as training and retraining together."""
         train = self.train_phase(task, lr_scale)
-        retrain = self.recipe.phase(self.tasks, task, "retrain", lr_scale, epochs=self.retrain_epochs)
-        return replace(train, epochs=train.epochs and train.epochs + retrain.epochs)
+        if not train.whole_passes:
+            return train
+        retrain = self.recipe.phase(self.tasks, task, "retrain", lr_scale, **self._retraining(train))
+        # Epochs that the user has added are passes, and one phase has epochs of one kind.
+        steps = retrain.epoch_steps if retrain.epochs else train.epoch_steps
+        return replace(train, epochs=train.epochs and train.epochs + retrain.epochs, epoch_steps=steps)
+
+    def _retraining(self, train: Phase) -> dict[str, Any]:
+        """Its length, counted as that of `train` is, unless the user has set it."""
+        if self.fixed_retraining:
+            return {"epochs": self.retrain_epochs}
+        if self.steps and not train.whole_passes:
+            return in_steps(self.steps // 3)
+        return {"epochs": self.retrain_epochs, "epoch_steps": train.epoch_steps}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +78,8 @@ class PackNetSettings(SequenceSettings):
     """What `PackNetTask`'s arguments come to."""
 
     norm: str
-    masks: bool
+    adapter: str
+    rank: int | None  # None leaves it to the backbone's size.
     prune_ratio: float | list[float] | None
     prune_steps: int
     accuracy_budget: float | None
@@ -76,6 +89,10 @@ class PackNetSettings(SequenceSettings):
     teachers: dict[str, DistillationSettings]
     allow_import: bool
     update: list[str]
+
+    @property
+    def masks(self) -> bool:
+        return self.adapter == "mask"
 
     @property
     def adds_to_pack(self) -> bool:
@@ -95,6 +112,12 @@ class PackNetSettings(SequenceSettings):
         """Whether this task must leave all that is not a prunable weight as it is."""
         return self.norm == "frozen" and self.inherits(task)
 
+    def pruned_phases(self, task: str, lr_scale: float, ratio: float) -> list[Phase]:
+        """Training, and retraining after the task has been pruned by `ratio`. They share `steps`."""
+        steps = 0 if self.fixed_retraining else self.steps
+        train = self.train_phase(task, lr_scale, **(in_steps(steps - steps // 3) if steps else {}))
+        return [train, replace(self.retrain_phase(train, lr_scale), prune=ratio)]
+
     def retrain_phase(self, train: Phase, lr_scale: float) -> Phase:
         """The phase that follows `train` and its pruning."""
         return self.recipe.phase(
@@ -102,7 +125,7 @@ class PackNetSettings(SequenceSettings):
             train.task,
             "retrain",
             lr_scale / 2,
-            epochs=self.retrain_epochs,
+            **self._retraining(train),
             lr=train.lr / 2 if self.retrain_lr is None else self.retrain_lr,
             schedule=self.retrain_schedule or train.schedule,
             optimizer=train.optimizer,
@@ -114,17 +137,18 @@ def resolve_sequence(
     given: Arguments, origin: Origin | None, context: Context, prunes: bool = False
 ) -> SequenceSettings:
     """`prunes` says that the user has asked for pruning, which rules out a base."""
-    common = _as_in_pack(given, origin, context) if origin else resolve_settings(given, context)
     base = _has_base(given, origin, context, prunes)
+    common = _as_in_pack(given, origin, context) if origin else resolve_settings(given, context, base)
     first, classes = next(iter(context.classes.items()))
     comes_trained = given.pretrained_head or (origin is not None and origin.hands_over(first, classes))
-    epochs, retrain_epochs = (4, 0) if base else (8, 4)
-    recipe = replace(common.recipe, epochs=epochs if given.epochs is None else given.epochs)
     return SequenceSettings(
-        **vars(replace(common, recipe=recipe)),
+        **vars(common),
         origin=origin,
         base=base,
-        retrain_epochs=retrain_epochs if given.retrain_epochs is None else given.retrain_epochs,
+        retrain_epochs=common.defaults.retrain_epochs
+        if given.retrain_epochs is None
+        else given.retrain_epochs,
+        fixed_retraining=given.retrain_epochs is not None,
         fit_heads=base if given.fit_heads is None else given.fit_heads,
         frozen_statistics=base if given.frozen_statistics is None else given.frozen_statistics,
         pretrained_head=given.pretrained_head,
@@ -150,16 +174,21 @@ def resolve_packnet(given: Arguments, origin: Origin | None, context: Context) -
         "accuracy_budget decides on held-out training images, never on val or test ones. "
         "Set --data.holdout 0.1.",
     )
-    masks = (origin.masks if origin else common.base) if given.masks is None else given.masks
-    if masks:
-        rates = common.adam_rates | {Mask.part: given.mask_lr}
-        common = replace(common, adapters=(*common.adapters, Mask.part), adam_rates=rates)
+    check_adapter(given)
+    adapter, rank = chosen_adapter(given, origin, common.base, common.defaults.tuned)
+    if adapter != "gains":
+        part, rate = (Mask.part, given.mask_lr) if adapter == "mask" else (LowRank.part, given.lowrank_lr)
+        common = replace(
+            common, adapters=(*common.adapters, part), adam_rates=common.adam_rates | {part: rate}
+        )
     if origin and common.comes_trained is None:
-        origin.check_room(common.tasks, masks, update)
+        origin.check_room(common.tasks, adapter == "mask", update)
+    in_pack = origin.norm if origin and given.adapter != "gains" else None
     return PackNetSettings(
         **vars(common),
-        norm=given.norm or (origin.norm if origin else None) or ("per_task" if common.base else "frozen"),
-        masks=masks,
+        norm=given.norm or in_pack or ("per_task" if common.base or given.adapter == "gains" else "frozen"),
+        adapter=adapter,
+        rank=rank,
         prune_ratio=_MOST_WITHIN_BUDGET
         if given.prune_ratio is None and budget is not None
         else given.prune_ratio,
@@ -183,7 +212,7 @@ def _as_in_pack(given: Arguments, origin: Origin, context: Context) -> Settings:
     )
     spec.check_import(given.allow_import or given.backbone == spec.name)
     preprocess = replace(origin.preprocess, size=context.image_size or origin.preprocess.size)
-    settings = settings_for(given, context, spec, preprocess)
+    settings = settings_for(given, context, spec, preprocess, origin.base)
     return replace(settings, pretrained=given.pretrained or origin.pretrained)
 
 

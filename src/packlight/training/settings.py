@@ -5,11 +5,13 @@ from typing import Any
 
 from torch import nn
 
+from packlight.data.datamodule import Feeding
 from packlight.networks.backbones import BackboneSpec, native_input, sized
 from packlight.networks.classifier import Preprocess
 from packlight.norm.freeze import frozen_tensors
 from packlight.training.arguments import Arguments
-from packlight.training.recipe import Override, Recipe
+from packlight.training.defaults import EDITION, SGD, Defaults, defaults_for
+from packlight.training.recipe import Override, Recipe, in_steps
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,11 @@ class Context:
     held_out: bool  # Whether every task is validated on held-out training images.
     checkpoint: dict[str, Any] | None = None  # The `identity` and `origin` of the one that will be loaded.
 
+    @property
+    def edition(self) -> int | None:
+        """Which defaults the run has: those that its checkpoint began with."""
+        return self.checkpoint["identity"].get("defaults") if self.checkpoint else EDITION
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -32,7 +39,12 @@ class Settings:
     backbone: BackboneSpec
     preprocess: Preprocess
     pretrained: bool
+    edition: int | None
+    defaults: Defaults
     recipe: Recipe
+    steps: int | None
+    patience: int | None
+    own_optimizer: bool  # Whether the user has named an optimiser, or given values for one.
     clip_norm: float
     label_smoothing: float
     recalibrate: bool | None  # None leaves it to the length of each phase.
@@ -42,39 +54,59 @@ class Settings:
     frozen: frozenset[str] | None  # None leaves it to the backbone's factory.
     spelled_out: frozenset[str]
 
+    @property
+    def feeding(self) -> Feeding:
+        return Feeding(self.defaults.tuned, self.defaults.flips_any_image, self.patience is not None)
+
     def frozen_in(self, backbone: nn.Module) -> frozenset[str]:
         """The keys of the backbone's tensors that this run must leave as they are."""
         return frozen_tensors(backbone) if self.frozen is None else self.frozen
 
 
-def resolve_settings(given: Arguments, context: Context) -> Settings:
+def resolve_settings(given: Arguments, context: Context, base: bool = False) -> Settings:
     spec = BackboneSpec(given.backbone or "convnet", given.backbone_args or {})
     size, mean, std = native_input(spec, given.pretrained)
     size = context.image_size or size
-    return settings_for(given, context, sized(spec, size), Preprocess(size, size, mean=mean, std=std))
+    return settings_for(given, context, sized(spec, size), Preprocess(size, size, mean=mean, std=std), base)
 
 
-def settings_for(given: Arguments, context: Context, spec: BackboneSpec, preprocess: Preprocess) -> Settings:
+def settings_for(
+    given: Arguments, context: Context, spec: BackboneSpec, preprocess: Preprocess, base: bool = False
+) -> Settings:
     """Like `resolve_settings`, where something else has decided the backbone and its input."""
     overrides = [Override(**entry) if isinstance(entry, dict) else entry for entry in given.overrides or []]
-    saved = context.checkpoint
+    saved, defaults = context.checkpoint, defaults_for(base, context.edition)
+    # A rate that comes without an optimiser has always been SGD's, and would ruin Adam.
+    whole = Override(lr=given.lr, optimizer=given.optimizer, optimizer_args=given.optimizer_args)
+    own_optimizer = any(entry.sets_optimizer for entry in (whole, *overrides))
+    if given.steps is not None:
+        length = in_steps(given.steps)
+    elif given.epochs is not None:
+        length = {"epochs": given.epochs}
+    else:
+        length = {"epochs": defaults.epochs, "epoch_steps": defaults.epoch_steps}
     return Settings(
         seed=context.seed,
         tasks=list(context.classes),
         backbone=spec,
         preprocess=preprocess,
         pretrained=given.pretrained,
+        edition=context.edition,
+        defaults=defaults,
         recipe=Recipe(
-            given.epochs,
-            given.lr,
-            given.schedule,
-            given.step_epochs,
-            given.optimizer,
-            given.optimizer_args or {},
-            overrides,
+            **length,
+            lr=given.lr,
+            schedule=given.schedule or defaults.schedule,
+            step_epochs=given.step_epochs,
+            optimizer=given.optimizer or (SGD if own_optimizer else defaults.optimizer),
+            optimizer_args=given.optimizer_args or {},
+            overrides=overrides,
         ),
+        steps=given.steps,
+        patience=given.patience,
+        own_optimizer=own_optimizer,
         clip_norm=given.clip_norm,
-        label_smoothing=given.label_smoothing,
+        label_smoothing=defaults.label_smoothing if given.label_smoothing is None else given.label_smoothing,
         recalibrate=given.recalibrate,
         channels_last=given.channels_last,
         compile=given.compile or given.cuda_graphs,

@@ -41,14 +41,14 @@ def adapt_trainer(
             require(
                 not is_set,
                 f"trainer.{setting} is not supported: tasks and phases are whole epochs. Set their length "
-                "with --model.epochs, and an epoch's with --trainer.limit_train_batches.",
+                "with --model.steps or --model.epochs, and an epoch's with --trainer.limit_train_batches.",
             )
     require(
         trainer.limit_train_batches, "trainer.limit_train_batches is 0, which leaves nothing to train on."
     )
     require(
         not any(isinstance(callback, EarlyStopping) for callback in trainer.callbacks),  # type: ignore[attr-defined]
-        "EarlyStopping would end the whole run and not one phase. Set --model.epochs.",
+        "EarlyStopping would end the whole run and not one phase. Set --model.patience.",
     )
     require(
         not synchronises_batchnorm(trainer)

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from packlight.adapters import Gains
 from packlight.data.datamodule import data_of
 from packlight.networks.head_fitting import fit_head
 from packlight.networks.sensitivity import step_factor
 from packlight.networks.state import assign
-from packlight.packnet.ownership import other_parameters
+from packlight.packnet.ownership import other_parameters, prunable_weights
 from packlight.report.record import Record
 from packlight.training.multihead import Multihead
 from packlight.training.part import Part
 from packlight.training.schedule import Progress
 
 _IMAGES, _LEAST_A_CLASS, _PROBE_IMAGES = 1000, 10, 50
+_PROBE_STEP = 0.01
 
 
 class HeadFitting(Part):
@@ -48,7 +48,7 @@ class HeadFitting(Part):
 
 
 class RateProbe(Part):
-    """Scales the default rates down for a base that is more sensitive than those that they were tuned on."""
+    """Measures what the default rates are scaled by: how sensitive the base is, and how large its weights."""
 
     def __init__(self, multihead: Multihead, progress: Progress, record: Record) -> None:
         self._multihead, self._progress, self._record = multihead, progress, record
@@ -61,5 +61,11 @@ class RateProbe(Part):
         gains = [
             parameter for parameter in other_parameters(multihead.backbone) if id(parameter) not in frozen
         ]
-        factor = step_factor(lambda: multihead.features(images), gains, Gains.default_lr)
-        self._record.note(name, rate_factor=self.trainer.strategy.broadcast(factor))
+        factor = step_factor(lambda: multihead.features(images), gains, _PROBE_STEP)
+        sizes = [
+            weight.detach().float().square().mean().sqrt()
+            for weight in prunable_weights(multihead.backbone).values()
+        ]
+        size = float(f"{torch.stack(sizes).median() if sizes else 1:.2g}")  # Rounded, like the factor.
+        factor, size = self.trainer.strategy.broadcast((factor, size))
+        self._record.note(name, rate_factor=factor, weight_size=size)

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from packlight.data.datamodule import data_of
 from packlight.report.text import printable
-from packlight.training.schedule import Progress
+from packlight.training.schedule import Phase, Progress
 from packlight.training.scoring import Scorer
 
 
@@ -19,6 +19,7 @@ class PhaseBar(ProgressBar):
     def __init__(self) -> None:
         super().__init__()
         self._bar: tqdm | None = None
+        self._phase: Phase | None = None
         self._enabled = True
 
     def follow(self, progress: Progress, scorer: Scorer) -> None:
@@ -32,8 +33,10 @@ class PhaseBar(ProgressBar):
         self._enabled = True
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if self._bar is None:
-            phase, epoch = self._progress.locate()
+        phase, epoch = self._progress.locate()
+        if self._bar is None or phase is not self._phase:  # Patience may have ended the last one.
+            self._close()
+            self._phase = phase
             names, steps = list(data_of(trainer).tasks), int(trainer.num_training_batches)
             number = names.index(phase.tasks[-1]) + 1
             self._bar = tqdm(
