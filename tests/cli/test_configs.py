@@ -89,16 +89,16 @@ def test_names_in_flags_stay_text(name):
         (b"data: {root: photos}\n", "data.tasks is not"),
         (b"data: {tasks: [{root: x}]}\n", "name"),
         (
-            b"model:\n  init_args:\n    schedule:\n",
-            "model.schedule is empty. Give it a value, or leave it out",
+            b"model:\n  init_args:\n    clip_norm:\n",
+            "model.clip_norm is empty. Give it a value, or leave it out",
         ),
         (b"model: {init_args: {prune_steps: null}}\n", "model.prune_steps is empty"),
-        (b"model: {class_path: Classifier, init_args: {epochs: null}}\n", "leave it out for 8."),
+        (b"model: {class_path: Classifier, init_args: {step_epochs: null}}\n", "leave it out for 30."),
         (
             b"model: {init_args: {teachers: [{teacher: self, dkd_beta: null}]}}\n",
             "teachers.dkd_beta is empty",
         ),
-        (b"data: {batch_size: null}\n", "data.batch_size is empty"),
+        (b"data: {memory_gb: null}\n", "data.memory_gb is empty"),
         (b"data: {tasks: [{name: a, source: null}]}\n", "data.tasks.source is empty"),
     ],
 )

@@ -131,6 +131,7 @@ def test_masks_alone_learn():
         "model.lr": 0,
         "model.fit_heads": False,
         "model.epochs": 10,
+        "model.schedule": "cosine",
     }
     settings["data.tasks"] = TASKS[:1]
     without, learnt = (

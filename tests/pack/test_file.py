@@ -26,7 +26,7 @@ def all_logits(pack):
         return {task: pack.network(task)(probe()) for task in pack.tasks}
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_packs_round_trip(seed):
     kind, dtype = PACK_KINDS[seed // 4], DTYPES[seed % 4]
     expected = random_pack(PACK, seed, tasks=1 + seed, per_task=seed % 3 > 0, dtype=dtype, kind=kind)

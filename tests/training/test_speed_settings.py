@@ -11,6 +11,7 @@ from support import (
     cli,
     fit,
     fit_args,
+    logits,
     pack_bytes,
     refusal,
     results,
@@ -52,8 +53,15 @@ def test_a_compiled_student_gets_its_taps(digits_run, compilations):
 
 
 def test_one_graph_serves_every_mask_on_a_base(compilations):
-    compiled = fit("compiled", {**ON_A_BASE, "model.compile": True})
-    assert pack_bytes(compiled) == pack_bytes(fit("eager", ON_A_BASE))
+    masked = {**ON_A_BASE, "model.adapter": "mask"}
+    assert pack_bytes(fit("compiled", {**masked, "model.compile": True})) == pack_bytes(fit("eager", masked))
+    assert compilations.frame_count == 1
+
+
+def test_one_graph_serves_every_low_rank_task(compilations):
+    compiled, eager = fit("compiled", {**ON_A_BASE, "model.compile": True}), fit("eager", ON_A_BASE)
+    # The graph adds the factors to the weights, where eager mode runs them beside: only rounding differs.
+    torch.testing.assert_close(logits(compiled, "c"), logits(eager, "c"), atol=1e-2, rtol=0)
     assert compilations.frame_count == 1
 
 

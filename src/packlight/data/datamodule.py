@@ -265,6 +265,12 @@ class TaskData(LightningDataModule):
             images, self._training_batch(images), world_size
         )
 
+    def largest_batch(self) -> int:
+        """What `batch_size` comes to in training, for the task with the most images."""
+        return self._training_batch(
+            max(len(task.images.splits.get("train", ())) for task in self.tasks.values())
+        )
+
     def _training_batch(self, images: int) -> int:
         if self._fixed_batch or not self._feeding.small_batches:
             return self.batch_size

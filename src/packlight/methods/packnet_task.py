@@ -180,9 +180,8 @@ class PackNetTask(SequenceModule):
         return self.settings.shares_state(task) or super().norm_is_frozen(task)
 
     def is_settled(self, phase: Phase, done: float) -> bool:
-        return (
-            not (phase.prune and self.settings.prune_steps > 1) or done > 0.5
-        )  # Pruning goes on until then.
+        gradual = phase.prune and self.settings.prune_steps > 1  # It takes the first half of the phase.
+        return not gradual or done > 0.5
 
     def trainable(self, phase: Phase) -> list[nn.Parameter]:
         held = {id(one) for adapter in self.adapters for one in adapter.leaves_alone(self.backbone)}

@@ -85,7 +85,7 @@ class SequenceModule(TaskModule):
             rank: The rank of lowrank. Null is the largest from 2 to 8 that keeps a task of 20 classes within
                 1% of the backbone.
             lowrank_lr: Adam's learning rate for the low-rank factors, relative to the size of each layer's
-                weights. Null is 0.03, or less on a sensitive base.
+                weights. Null is 0.04, or less on a sensitive base.
             masks: Each task learns which of the base's or earlier tasks' weights to switch off, and then
                 needs no free weights. true is adapter mask, and false on a base is adapter gains. Without a
                 base, null is as in the pack that is added to.
@@ -189,7 +189,8 @@ class SequenceModule(TaskModule):
 
     def method_callbacks(self) -> list[Callback]:
         # A subclass puts its own first, because they put the backbone into the state that a task starts from.
-        probe = [RateProbe(self.multihead, self.progress, self.record)] if self.settings.base else []
+        step = self.settings.defaults.adam_rates[Gains.part]
+        probe = [RateProbe(self.multihead, self.progress, self.record, step)] if self.settings.base else []
         return [HeadFitting(self.multihead, self.progress, self.fitted_heads()), *probe]
 
     def unused_settings(self) -> dict[str, str]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from packlight.seeds import generator
 
-TOLERANCE = 0.15  # A step of 0.01 moves the features of the ResNets that it was tuned on by about 0.1.
+TOLERANCE = 0.15  # The default rates stay below it on the ResNets that they were tuned on.
 _HALVINGS = 10
 
 

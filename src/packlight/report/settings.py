@@ -12,7 +12,7 @@ DATA_FACTS = (SOURCES, FINGERPRINTS, CLASSES, "_preparation")
 # The name of a run whose files say too little to compare it with any other.
 UNDESCRIBED = "_undescribed"
 # A config may say null for these, and the results what the run made of that.
-RESOLVED = {"order", "norm", "backbone", "base"}
+RESOLVED = {"order", "norm", "backbone", "base", "optimizer", "schedule", "label_smoothing", "batch_size"}
 
 # What a setting was in a run that does not record it. This layer cannot import the classes that have these
 # defaults, so a test compares.
@@ -96,7 +96,10 @@ def _model(model: dict[str, Any], results: dict[str, Any]) -> Settings:
         for key, value in (configured | results.get("arguments", {}) | absolute).items()
         if key not in unused and not key.startswith("_")
     }
-    settings |= results.get("resolved", {})  # What null stood for, which depends on the run.
+    # What null stood for depends on the run.
+    settings |= {
+        key: value for key, value in results.get("resolved", {}).items() if settings.get(key) is None
+    }
     if "norm" in settings:
         norms = (task["norm"] for task in reversed(results["tasks"].values()) if "norm" in task)
         settings["norm"] = next(norms, settings["norm"])

@@ -33,7 +33,7 @@ _ON_A_BASE = replace(
     label_smoothing=0.1,
     flips_any_image=False,
     tuned=True,
-    adam_rates={"state": 0.003, "mask": 0.02, "lowrank": 0.03},
+    adam_rates={"state": 0.003, "mask": 0.02, "lowrank": 0.04},
 )
 
 

@@ -78,7 +78,8 @@ def settings_for(
     saved, defaults = context.checkpoint, defaults_for(base, context.edition)
     # A rate that comes without an optimiser has always been SGD's, and would ruin Adam.
     whole = Override(lr=given.lr, optimizer=given.optimizer, optimizer_args=given.optimizer_args)
-    own_optimizer = any(entry.sets_optimizer for entry in (whole, *overrides))
+    applied = [entry for entry in (whole, *overrides) if not (base and entry.phase == "retrain")]
+    own_optimizer = any(entry.sets_optimizer for entry in applied)
     if given.steps is not None:
         length = in_steps(given.steps)
     elif given.epochs is not None:

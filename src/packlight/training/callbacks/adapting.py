@@ -17,7 +17,6 @@ from packlight.training.part import Part
 from packlight.training.schedule import Progress
 
 _IMAGES, _LEAST_A_CLASS, _PROBE_IMAGES = 1000, 10, 50
-_PROBE_STEP = 0.01
 
 
 class HeadFitting(Part):
@@ -50,8 +49,8 @@ class HeadFitting(Part):
 class RateProbe(Part):
     """Measures what the default rates are scaled by: how sensitive the base is, and how large its weights."""
 
-    def __init__(self, multihead: Multihead, progress: Progress, record: Record) -> None:
-        self._multihead, self._progress, self._record = multihead, progress, record
+    def __init__(self, multihead: Multihead, progress: Progress, record: Record, step: float) -> None:
+        self._multihead, self._progress, self._record, self._step = multihead, progress, record, step
 
     def on_task_start(self, _: Any, task: str) -> None:
         name, data, multihead = self._progress.phase.tasks[-1], data_of(self.trainer), self._multihead
@@ -61,7 +60,7 @@ class RateProbe(Part):
         gains = [
             parameter for parameter in other_parameters(multihead.backbone) if id(parameter) not in frozen
         ]
-        factor = step_factor(lambda: multihead.features(images), gains, _PROBE_STEP)
+        factor = step_factor(lambda: multihead.features(images), gains, self._step)
         sizes = [
             weight.detach().float().square().mean().sqrt()
             for weight in prunable_weights(multihead.backbone).values()

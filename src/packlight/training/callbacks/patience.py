@@ -43,10 +43,8 @@ class Patience(Part):
     ) -> None:
         self._limit, self._progress, self._record, self._scorer = limit, progress, record, scorer
         self._tensors, self._is_settled = tensors, is_settled
-        self._best, self._ended = (
-            _Best(),
-            dict[int, int](),
-        )  # The epochs of phases that ended early, by index.
+        self._best = _Best()
+        self._ended: dict[int, int] = {}  # The epochs of the phases that ended early, by index.
 
     def on_fit_start(self, trainer: Trainer, _: LightningModule) -> None:
         self._limit_trainer()
