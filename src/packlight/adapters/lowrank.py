@@ -23,6 +23,11 @@ def takes_factors(weight: Tensor) -> bool:
     return weight.ndim == 2 or weight.shape[1] > 1
 
 
+def is_table(tensor: Tensor) -> bool:
+    """Whether it is more than a vector, as a ViT's position embedding is."""
+    return tensor.numel() > max(tensor.shape, default=1)
+
+
 def values_per_rank(weight: Tensor) -> int:
     return len(weight) + weight[0].numel()
 
@@ -101,8 +106,8 @@ class LowRank(Adapter):
             yield key, down * unit, up * unit
 
     def leaves_alone(self, backbone: nn.Module) -> list[nn.Parameter]:
-        # A copy of a table, such as a ViT's position embedding, can be larger than all the factors together.
-        return [p for p in other_parameters(backbone) if p.numel() > max(p.shape, default=1)]
+        # A copy of a table can be larger than all the factors together.
+        return [p for p in other_parameters(backbone) if is_table(p)]
 
     def training_weights(self, backbone: nn.Module) -> State:
         stand_in = folded if torch.compiler.is_compiling() else _Factored.of

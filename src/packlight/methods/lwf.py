@@ -15,6 +15,7 @@ from packlight.methods.fine_tune import FineTune
 from packlight.networks.classifier import Pool
 from packlight.training.multihead import Multihead
 from packlight.training.part import AddedLoss, Part, Step
+from packlight.training.recipe import IN_PASSES
 from packlight.training.schedule import Phase, Progress
 from packlight.training.sequence_settings import SequenceSettings
 from packlight.training.settings import Context
@@ -67,7 +68,7 @@ class LwF(FineTune):
             )
             head = replace(phase, name="head", epochs=alone)
             if self.settings.head_epochs is not None:
-                head = replace(head, epoch_steps=0, whole_passes=True)
+                head = replace(head, **IN_PASSES)
             phases += [head, replace(phase, epochs=phase.epochs - alone)]
         return phases
 

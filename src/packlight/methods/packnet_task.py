@@ -197,7 +197,7 @@ class PackNetTask(SequenceModule):
         return self.ledger.closed_layers()
 
     def network(self, task: str) -> Network:
-        if all(task != sealed.name for sealed in self.ledger.tasks):
+        if all(task != sealed.name for sealed in reversed(self.ledger.tasks)):
             return super().network(task)
         # This run has built the same backbone already, so importing it needs no further permission.
         return Pack(self.ledger.contents(), allow_import=True).network(task).to(self.device)

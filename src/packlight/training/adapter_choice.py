@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 from torch import Tensor
 
-from packlight.adapters.lowrank import STORED_AS, takes_factors, values_per_rank
+from packlight.adapters.lowrank import STORED_AS, is_table, takes_factors, values_per_rank
 from packlight.errors import listing, require
 from packlight.training.arguments import Arguments
 from packlight.training.origin import Origin
@@ -69,7 +69,7 @@ def default_rank(state: Mapping[str, Tensor], weights: Collection[str], features
 
     `state` has all the backbone's tensors, and `weights` are the keys of those that are prunable.
     """
-    vectors = (t for key, t in state.items() if key not in weights and t.numel() == max(t.shape, default=1))
+    vectors = (t for key, t in state.items() if key not in weights and not is_table(t))
     size = next(iter(state.values())).element_size()
     taken = sum(tensor.nbytes for tensor in vectors) + _CLASSES * (features + 1) * size
     room = _SHARE * sum(tensor.nbytes for tensor in state.values()) - taken

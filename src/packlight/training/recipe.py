@@ -11,7 +11,7 @@ from packlight.errors import PacklightError, nearest, require
 from packlight.training.optimizers import build_optimizer, default_lr
 from packlight.training.schedule import Decay, Phase, PhaseName
 
-_IN_PASSES = {"epoch_steps": 0, "whole_passes": True}
+IN_PASSES: dict[str, Any] = {"epoch_steps": 0, "whole_passes": True}
 
 
 def in_steps(steps: int) -> dict[str, Any]:
@@ -74,7 +74,7 @@ class Recipe:
     ) -> Phase:
         """One phase. `lr_scale` scales SGD's default rate; `changes` apply before overrides do."""
         lr_scale = changes.pop("gently", lr_scale)  # Its name in release 0.1.
-        own = replace(self, **(_IN_PASSES | changes if "epochs" in changes else changes))
+        own = replace(self, **(IN_PASSES | changes if "epochs" in changes else changes))
         require(
             not isinstance(own.lr, list) or len(own.lr) == len(tasks),
             f"a list of learning rates needs one for each of the {len(tasks)} tasks, not {own.lr}.",
@@ -90,7 +90,7 @@ class Recipe:
                 if override.optimizer not in (None, settings["optimizer"]):
                     settings |= {"lr": None, "optimizer_args": {}}
                 if override.epochs is not None:
-                    settings |= _IN_PASSES
+                    settings |= IN_PASSES
                 settings |= {k: v for k, v in asdict(override).items() if k in settings and v is not None}
         if settings["lr"] is None:
             settings["lr"] = default_lr(settings["optimizer"], lr_scale)
