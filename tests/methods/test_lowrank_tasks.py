@@ -7,6 +7,7 @@ from pathlib import Path
 import onnxruntime
 import pytest
 import torch
+from lightning.pytorch import Callback
 from safetensors.torch import load_file
 from support import (
     ON_A_BASE,
@@ -124,6 +125,30 @@ def test_tasks_with_different_adapters_share_a_pack_and_keep_them_through_edits(
     assert cli("merge", "rest", "alone", "--out", "merged/pack.safetensors") == 0
     for old, new in zip("abc", "zbc", strict=True):
         assert torch.equal(logits("merged", new), logits("c", old))
+
+
+class Collapse(Callback):
+    """Switches off the last layer's ReLUs in the second epoch."""
+
+    def on_train_batch_start(self, trainer, module, *_):
+        if trainer.current_epoch == 1:
+            module.backbone.block3.norm.bias.data.fill_(-1000)
+
+
+def test_a_collapse_is_undone_and_resumes_exactly_unless_the_rate_is_the_users():
+    callbacks = [{"class_path": f"{__name__}.Collapse"}]
+    settings = {**ON_A_BASE, "model.epochs": 4, "data.tasks": TASKS[:1], "trainer.callbacks": callbacks}
+    guarded, given = (
+        results(fit(name, {**settings, "model.lowrank_lr": rate}))["tasks"]["a"]
+        for name, rate in (("guarded", None), ("given", 0.04))
+    )
+    assert (guarded["epochs_undone"], given.get("epochs_undone")) == (1, None)
+    assert given["top1"] < 0.4 < 0.7 < guarded["top1"]
+    fit("stopped", {**settings, "trainer.max_epochs": 2})
+    adam = torch.load("stopped/last.ckpt")["optimizer_states"][0]["parts"][1]
+    assert [group.get("lr_factor") for group in adam["param_groups"]] == [None, 0.5]
+    assert cli("fit", "--ckpt_path", "stopped/last.ckpt") == 0
+    assert pack_bytes("stopped") == pack_bytes("guarded")
 
 
 def published_vit(pretrained=False):

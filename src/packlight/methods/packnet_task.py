@@ -21,6 +21,7 @@ from packlight.report.settings import PRUNING
 from packlight.seeds import seeded
 from packlight.training import journal
 from packlight.training.adapter_choice import default_rank
+from packlight.training.callbacks.collapse import CollapseGuard
 from packlight.training.callbacks.heads import OneLiveHead
 from packlight.training.callbacks.packing import GradientMasks, NormFreezing, Ownership
 from packlight.training.callbacks.pruning import Pruning
@@ -140,8 +141,14 @@ class PackNetTask(SequenceModule):
 
     def method_callbacks(self) -> list[Callback]:
         ledger, progress, settings = self.ledger, self.progress, self.settings
+        guards = [
+            CollapseGuard(adapter, progress, self.record, self.network, self._changed_by)
+            for adapter in self.adapters
+            if isinstance(adapter, LowRank) and settings.adam_rates[adapter.part] is None
+        ]
         return [
             *self._extras,
+            *guards,
             Ownership(
                 ledger, self.packed_task, set(filter(settings.shares_state, settings.tasks)), self.journal
             ),

@@ -1,5 +1,6 @@
 """A linear head fitted to fixed features, so that training starts from a network that already classifies."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,6 +9,13 @@ from packlight.networks.state import State
 
 PENALTY = 100.0  # For 512 features; chosen on held-out training images. See docs/measurements.md.
 _STEPS = 60
+
+
+def balanced(labels: np.ndarray, total: int, least_a_class: int) -> np.ndarray:
+    """The indices of about `total` images, as many of each class, and from across it."""
+    members = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+    each = max(least_a_class, total // len(members))
+    return np.concatenate([m[np.linspace(0, len(m) - 1, min(each, len(m)), dtype=int)] for m in members])
 
 
 @torch.enable_grad()

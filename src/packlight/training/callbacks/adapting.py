@@ -3,11 +3,10 @@
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
 import torch
 
 from packlight.data.datamodule import data_of
-from packlight.networks.head_fitting import fit_head
+from packlight.networks.head_fitting import balanced, fit_head
 from packlight.networks.sensitivity import step_factor
 from packlight.networks.state import assign
 from packlight.packnet.ownership import other_parameters, prunable_weights
@@ -33,11 +32,7 @@ class HeadFitting(Part):
     def _fit(self, task: str) -> None:
         data, device = data_of(self.trainer), self._multihead.device
         labels, classes = data.tasks[task].stores["train"].samples.labels, len(data.tasks[task].classes)
-        members = [np.flatnonzero(labels == label) for label in range(classes)]
-        each = max(_LEAST_A_CLASS, _IMAGES // classes)
-        chosen = np.concatenate(
-            [m[np.linspace(0, len(m) - 1, min(each, len(m)), dtype=int)] for m in members]
-        )
+        chosen = balanced(labels, _IMAGES, _LEAST_A_CLASS)
         features = self._multihead.features(data.images_at(task, "train", torch.from_numpy(chosen), device))
         head = fit_head(features, torch.as_tensor(labels[chosen], device=device).long(), classes)
         if self.trainer.world_size > 1:  # Devices may round differently, and DDP never compares parameters.
