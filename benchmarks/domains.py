@@ -54,7 +54,6 @@ def measure(method: str, task: str, seed: int, options: argparse.Namespace, flag
             "data.image_size": options.size,
             "seed_everything": seed,
             "trainer.default_root_dir": run,
-            "trainer.precision": "32-true",
             "trainer.limit_val_batches": 0,  # The task is scored once, when it is finished.
             "trainer.enable_progress_bar": "false",
         }
