@@ -50,6 +50,7 @@ def measure(method: str, task: str, seed: int, options: argparse.Namespace, flag
         settings = {
             "model.backbone": options.backbone,
             "model.pretrained": "true",
+            "model.statistics": "false",  # They change no logit, and unnamed.py measures what they give.
             "data.tasks": json.dumps([{"name": task, "root": str(images)}]),
             "data.image_size": options.size,
             "seed_everything": seed,

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load, load_file, save_file
+from sklearn.datasets import load_digits
 from support import PACK_KINDS, ROOT, TASKS, cli, fit, logits, pack_of, probe, random_pack, refusal, results
 
 from packlight import PacklightError, load_pack
@@ -215,3 +217,13 @@ def test_files_of_every_format_still_work(fixture):
     assert cli("fit", "--ckpt_path", "old/last.ckpt") == 0
     assert results("old")["finished"]
     assert [task.seal for task in pack_of("old").contents.tasks][:-1] == seals
+
+
+@pytest.mark.parametrize("name", ["format-3-lowrank", "format-3-shared-out"])
+def test_stored_statistics_keep_their_meaning(name):
+    fixture = ROOT / "tests/fixtures" / name
+    images = [Image.fromarray((digit * 15).astype("uint8")) for digit in load_digits().images[:6]]
+    for task, expected in results(fixture, "answers.json").items():
+        for line, before in zip(pack_of(fixture).predictor().predict(images, task), expected, strict=True):
+            for key in ("label", "score", "known", "distance"):
+                assert line[key] == pytest.approx(before[key], rel=1e-3)

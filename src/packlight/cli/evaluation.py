@@ -1,4 +1,4 @@
-"""`evaluate`: one task of a pack on a labelled folder or table."""
+"""`evaluate`: one task of a pack, or all of them without their names, on a labelled folder or table."""
 
 import json
 import sys
@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from packlight.cli.packs import as_given, pack_and_task, usable_device
+from packlight.cli.packs import as_given, labeller_for
 from packlight.cli.reports import check_page_name
 from packlight.data.labelled import read_labelled
 from packlight.errors import require
@@ -17,6 +17,7 @@ from packlight.files import user_path, write_atomically
 from packlight.images.decoding import UnreadableImageError
 from packlight.inference.evaluation import TOP_K, score_predictions
 from packlight.inference.labelling import Labeller
+from packlight.inference.pack import load_pack
 from packlight.report.evaluation_page import render_evaluation
 from packlight.report.evaluation_text import as_text
 from packlight.report.text import printable
@@ -27,15 +28,21 @@ def evaluate(options: Namespace) -> int:
     require(options.batch_size >= 1, "--batch-size must be 1 or more.")
     if options.html is not None:
         check_page_name("--html", options.html)
-    (pack, task), path = pack_and_task(options), Path(as_given(options.path))
-    labels, split = read_labelled(path, pack.classes(task), options.split)
-    labeller = Labeller(pack, task, usable_device(options.device), TOP_K)
+    pack, path = load_pack(options.pack, options.allow_import), Path(as_given(options.path))
+    labeller = labeller_for(pack, options, TOP_K)
+    task = labeller.task
+    classes = list(
+        dict.fromkeys(name for one in (pack.tasks if task is None else [task]) for name in pack.classes(one))
+    )
+    labels, split = read_labelled(path, classes, options.split)
     source = f"the {split} split of {path}" if split else str(path)
-    print(f"Scoring task {task!r} on {printable(source)}", file=sys.stderr)
+    print(
+        f"Scoring {'all tasks' if task is None else f'task {task!r}'} on {printable(source)}", file=sys.stderr
+    )
     predictions = _predictions(labeller, list(labels), options.batch_size)
-    evaluation = score_predictions(predictions, labels, pack.classes(task))
+    evaluation = score_predictions(predictions, labels, classes)
     if options.html is not None:  # Before the text, whose reader may close the pipe.
-        write_atomically(user_path(options.html), render_evaluation(evaluation, task, source))
+        write_atomically(user_path(options.html), render_evaluation(evaluation, task or "all tasks", source))
     if options.json:
         print(json.dumps({"task": task, "split": split, **evaluation.to_dict()}))
     else:

@@ -19,6 +19,7 @@ TRAINING_COMMANDS = {
 }
 _HOMES = {"configs": "shipped", "report": "reports", "study": "studies", "evaluate": "evaluation"}
 _HOMES |= dict.fromkeys(["remove", "extract", "rename", "merge"], "edits")
+_HOMES |= dict.fromkeys(["calibrate", "add-class"], "amendments")
 
 
 def main(argv: Sequence[str]) -> int:
@@ -36,7 +37,7 @@ def main(argv: Sequence[str]) -> int:
         if options.fit_args and options.command != "study":
             parser.error(f"unrecognized arguments: {' '.join(options.fit_args)}")
         module = import_module(f"packlight.cli.{_HOMES.get(options.command, 'packs')}")
-        status = getattr(module, options.command)(options)
+        status = getattr(module, options.command.replace("-", "_"))(options)
         sys.stdout.flush()  # Here, where a full disk or a closed pipe can still be reported.
         return status
     except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes at exit.
@@ -85,7 +86,9 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary)
         command.add_argument("pack", metavar="PACK", help="a run's pack.safetensors")
         if one_task:
-            command.add_argument("--task", help="the task's name, if the pack has several")
+            finds = name in ("predict", "evaluate")
+            without = ". Without it, each image's task is found" if finds else ", if the pack has several"
+            command.add_argument("--task", help=f"the task's name{without}")
             command.add_argument(
                 "--allow-import", action="store_true", help="let the pack import the factory that it names"
             )
@@ -96,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     predict = on_a_pack("predict", "print a JSON line with the labels of each image", True)
     predict.add_argument("paths", metavar="PATH", nargs="+", help="image files, or folders to search")
     predict.add_argument("--top-k", type=int, default=5, help="how many labels to list (default: 5)")
-    evaluate = on_a_pack("evaluate", "score a task on labelled images, class by class", True)
+    evaluate = on_a_pack("evaluate", "score a task or a whole pack on labelled images", True)
     evaluate.add_argument("path", metavar="PATH", help="a folder of class folders, or a table of labels")
     evaluate.add_argument("--json", action="store_true", help="print JSON in place of tables")
     evaluate.add_argument("--html", metavar="FILE", help="also write a page that shows the mistakes")
@@ -105,6 +108,17 @@ def _parser() -> argparse.ArgumentParser:
     )
     for command in (predict, evaluate):
         command.add_argument("--batch-size", type=int, default=64, help="images in a batch (default: 64)")
+        command.add_argument(
+            "--known-rate",
+            type=float,
+            metavar="RATE",
+            help="the share of a task's own unseen images that count as known (default: 0.95)",
+        )
+    calibrate = on_a_pack("calibrate", "add the statistics that find a task and calibrate its scores", True)
+    calibrate.add_argument("path", metavar="PATH", help="the task's training images: a folder or a table")
+    add_class = on_a_pack("add-class", "add classes to a task, without its old images", True)
+    add_class.add_argument("path", metavar="PATH", help="one class's folder, a folder of them, or a table")
+    for command in (predict, evaluate, calibrate, add_class):
         command.add_argument("--device", default="cpu", help="a torch device, such as cuda (default: cpu)")
     remove = on_a_pack("remove", "write a pack without some tasks", False)
     extract = on_a_pack("extract", "write a pack with only some tasks", False)
@@ -120,7 +134,7 @@ def _parser() -> argparse.ArgumentParser:
     merge = commands.add_parser("merge", help=summary, description=summary)
     merge.add_argument("packs", metavar="PACK", nargs="+", help="packs, with or without their base")
     merge.add_argument("--replace", action="store_true", help="a later task replaces one of the same name")
-    for command in (remove, extract, rename, merge):
+    for command in (remove, extract, rename, merge, calibrate, add_class):
         command.add_argument(
             "--out", required=True, metavar="FILE", help="the new pack; it may be PACK itself"
         )

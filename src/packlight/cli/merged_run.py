@@ -8,13 +8,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from packlight.cli import run_folder
 from packlight.cli.task_plan import TaskPlan
 from packlight.errors import listing, require
 from packlight.files import remove_partial_files, write_atomically
 from packlight.inference.pack import Pack, load_pack, merge
 from packlight.report import run_files
-from packlight.report.record import Record
+from packlight.report.record import WITHOUT_TASK, Record
+from packlight.training.callbacks.describing import scores_without_task
 
 _MERGED = "merged.json"  # In a job's folder: what was measured of its tasks that are in the run's pack.
 _COLUMN_TYPES = {"task": str, "phase": str, "epoch": int, "step": int}
@@ -69,7 +72,7 @@ class MergedRun:
                     for row in islice(rows, self._plan.epochs[task] - _spared(results["tasks"][task]))
                 ]
                 measured[task] = {
-                    "results": results["tasks"][task],
+                    "results": {k: v for k, v in results["tasks"][task].items() if k not in WITHOUT_TASK},
                     "teacher": results.get("teachers", {}).get(task),
                     "epochs": [{**row, "task": task, "step": row["step"] - steps} for row in own],
                 }
@@ -99,6 +102,10 @@ class MergedRun:
         record, plan = self._record(pack), self._plan
         done, planned = len(record.epochs), sum(plan.epochs.values())
         planned -= sum(_spared(own["results"]) for own in self.finished.values())
+        if done == planned:  # The run's own config has built this backbone, so it may be imported.
+            whole = Pack(pack.contents, allow_import=True)
+            for name, scores in scores_without_task(whole, plan.validation, torch.device("cpu")).items():
+                record.tasks[name] = record.tasks[name] | scores
         teachers = {task: own for task in record.matrix if (own := self.finished[task]["teacher"])}
         results = {
             **record.results(lambda _: run_files.PACK),

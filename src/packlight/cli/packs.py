@@ -15,6 +15,7 @@ from packlight.images.listing import images_in
 from packlight.inference.export import export_task
 from packlight.inference.labelling import Labeller
 from packlight.inference.pack import Pack, load_pack
+from packlight.inference.routing import KNOWN_RATE, statistics_of
 from packlight.report.inspection import as_text, describe
 
 
@@ -34,7 +35,7 @@ def export(options: Namespace) -> int:
 def predict(options: Namespace) -> int:
     """Print a JSON line for each readable image. The status is 1 if anything was left out."""
     require(min(options.top_k, options.batch_size) >= 1, "--top-k and --batch-size must be 1 or more.")
-    labeller = Labeller(*pack_and_task(options), usable_device(options.device), options.top_k)
+    labeller = labeller_for(load_pack(options.pack, options.allow_import), options, options.top_k)
     found = {given: _images_at(given) for given in options.paths}
     empty = [given for given, paths in found.items() if not paths]
     if empty:
@@ -50,6 +51,16 @@ def predict(options: Namespace) -> int:
             print(json.dumps(result))
     require(not failures, f"{failures} input(s) could not be read. The others are done.")
     return 0
+
+
+def labeller_for(pack: Pack, options: Namespace, top_k: int) -> Labeller:
+    rate = KNOWN_RATE if options.known_rate is None else options.known_rate
+    labeller = Labeller(pack, options.task, usable_device(options.device), top_k, rate)
+    require(
+        options.known_rate is None or statistics_of(pack.task(options.task or pack.tasks[0])),
+        "--known-rate needs statistics, and this task has none. Add them with `packlight calibrate`.",
+    )
+    return labeller
 
 
 def as_given(path: str) -> str:

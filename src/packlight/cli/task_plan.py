@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import WandbLogger
 
 from packlight.cli.placement import Placement, asks_for_one_device
+from packlight.data.samples import Samples
 from packlight.errors import require
 from packlight.methods.packnet_task import PackNetTask
 from packlight.training.module import TaskModule
@@ -27,6 +28,7 @@ class TaskPlan:
     origin_seal: str | None
     inherited: dict[str, Any]  # What the tasks take from a task of the pack that they are added to.
     facts: dict[str, Any]  # The entries of results.json that are known before training.
+    validation: dict[str, Samples]  # By task.
 
     @classmethod
     def of(cls, model: TaskModule, trainer: Trainer) -> "TaskPlan":
@@ -45,7 +47,17 @@ class TaskPlan:
         facts = {**model.run_facts(trainer), "devices": 1, "base": True}
         entries = {name: task.images.spec.name for name, task in model.data.tasks.items()}
         seal = settings.origin.seal if settings.origin else None
-        return cls(model.config, entries, epochs, settings.pack_order, seal, inherited if seal else {}, facts)
+        validation = {name: task.stores["val"].samples for name, task in model.data.tasks.items()}
+        return cls(
+            model.config,
+            entries,
+            epochs,
+            settings.pack_order,
+            seal,
+            inherited if seal else {},
+            facts,
+            validation,
+        )
 
     @property
     def tasks(self) -> list[str]:

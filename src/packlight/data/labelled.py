@@ -1,6 +1,7 @@
-"""Labelled images to score a trained task on: one split of a folder or a table, matched to its classes."""
+"""Labelled images for a trained task: one split of a folder or a table, matched to its classes."""
 
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ _PREFERRED_SPLITS = ("test", "val", "train")
 _EXPECTED = "Give a folder with a folder for each class, or a table with the columns path and label."
 
 _Files = dict[str, list[str]]  # By class.
+_Choice = Callable[[Path, Collection[str]], str | None]  # Of one of the splits that a path has.
 
 
 class Labelled(NamedTuple):
@@ -26,23 +28,42 @@ class Labelled(NamedTuple):
 def read_labelled(path: Path, classes: Sequence[str], split: str | None = None) -> Labelled:
     """The images at `path` in the order of `classes`, as in training. Without `split`: test, else val."""
     require(path.exists(), f"there is no folder or table {path}. {_EXPECTED}")
-    known = {composed(name): name for name in classes}
-    files, split = _in_folder(path, known, split) if path.is_dir() else _in_table(path, split)
-    if unknown := [name for name, found in files.items() if found and name not in known]:
-        raise PacklightError(
-            f"{path} has images of {listing(unknown)}, and the task has no such class. "
-            f"Its classes are {listing(classes, 20)}."
-        )
+    known, choose = {composed(name): name for name in classes}, partial(_chosen, wanted=split)
+    files, split = _in_folder(path, known, choose) if path.is_dir() else _in_table(path, choose)
+    _refuse_unknown(path, files, known)
     labels = {file: name for spelling, name in known.items() for file in files.get(spelling, [])}
     require(labels, f"{path} has no labelled {f'{split} ' if split else ''}images. {_EXPECTED}")
     return Labelled(labels, split)
 
 
-def _in_folder(root: Path, classes: Container[str], wanted: str | None) -> tuple[_Files, str | None]:
+def read_training_images(path: Path, classes: Sequence[str] | None = None) -> _Files:
+    """The images at `path` by class, from its train split if it has splits. `classes` limits the names."""
+    require(path.exists(), f"there is no folder or table {path}. {_EXPECTED}")
+    if not path.is_dir():
+        read = partial(_in_table, path)
+    else:
+        folders = [path.absolute().name, *(entry.name for entry in visible_entries(path) if entry.is_dir())]
+        read = partial(_in_folder, path, set(map(composed, folders if classes is None else classes)))
+    files = {name: own for name, own in read(_training_split)[0].items() if own}
+    require(files, f"{path} has no labelled images. {_EXPECTED}")
+    known = {composed(name): name for name in (sorted(files) if classes is None else classes)}
+    _refuse_unknown(path, files, known)
+    return {name: files[spelling] for spelling, name in known.items() if spelling in files}
+
+
+def _refuse_unknown(path: Path, files: _Files, known: dict[str, str]) -> None:
+    if unknown := [name for name, found in files.items() if found and name not in known]:
+        raise PacklightError(
+            f"{path} has images of {listing(unknown)}, and the task has no such class. "
+            f"Its classes are {listing(known.values(), 20)}."
+        )
+
+
+def _in_folder(root: Path, classes: Container[str], choose: _Choice) -> tuple[_Files, str | None]:
     if name := _own_class(root, classes):
-        return {name: images_in(root)}, _chosen(root, [], wanted)
+        return {name: images_in(root)}, choose(root, [])
     splits = {split: f for split, f in split_folders(root, classes).items() if visible_entries(f)}
-    split = _chosen(root, splits, wanted)
+    split = choose(root, splits)
     folder = splits[split] if split else root
     others = [other for other in splits if other != split]
     require(
@@ -62,16 +83,21 @@ def _own_class(folder: Path, classes: Container[str]) -> str | None:
     return None
 
 
-def _in_table(file: Path, wanted: str | None) -> tuple[_Files, str | None]:
+def _in_table(file: Path, choose: _Choice) -> tuple[_Files, str | None]:
     require(not has_image_header(file), f"{file} is an image without a label. {_EXPECTED}")
     listed, home = listed_images(file), file.parent.absolute()
-    split = _chosen(file, {row.split for row in listed.values() if row.split}, wanted)
+    split = choose(file, {row.split for row in listed.values() if row.split})
     files: _Files = {}
     for path, row in listed.items():
         if row.split == split:  # Paths start as the table's own does, as those of a folder do.
             given = file.parent / path.relative_to(home) if path.is_relative_to(home) else path
             files.setdefault(row.label, []).append(str(given))
     return files, split
+
+
+def _training_split(path: Path, splits: Collection[str]) -> str | None:
+    require(not splits or "train" in splits, f"{path} has no train split, and only training images will do.")
+    return "train" if splits else None
 
 
 def _chosen(path: Path, splits: Collection[str], wanted: str | None) -> str | None:

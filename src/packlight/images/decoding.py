@@ -1,13 +1,15 @@
 """One image, from a file or an array, to the pixels that a task takes."""
 
+import io
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from packlight.errors import PacklightError
+from packlight.errors import PacklightError, require
 from packlight.networks.classifier import Preprocess
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
@@ -33,7 +35,24 @@ class Region:
         return self.path
 
 
-Item = str | Region | np.ndarray
+class _Bytes(io.BytesIO):
+    def __str__(self) -> str:
+        return "the given bytes"
+
+
+Item = str | Region | np.ndarray | _Bytes
+Given = str | os.PathLike[str] | bytes | Image.Image
+
+
+def as_item(image: Given) -> Item:
+    """What `open_image` takes, from what a caller has."""
+    if isinstance(image, Image.Image):
+        return np.asarray(_as_rgb(ImageOps.exif_transpose(image)))
+    require(
+        isinstance(image, str | os.PathLike | bytes),
+        f"an image is a path, a file's bytes or a PIL image, not {type(image).__name__}.",
+    )
+    return _Bytes(image) if isinstance(image, bytes) else os.fspath(image)
 
 
 def open_image(item: Item, side: int | None = None) -> Image.Image:
@@ -76,7 +95,7 @@ def square_pixels(item: Item, preprocess: Preprocess) -> np.ndarray:
     return np.asarray(image.resize(side, Image.Resampling.BILINEAR))
 
 
-def _wanted_part(image: Image.Image, item: str | Region, side: int | None) -> Image.Image:
+def _wanted_part(image: Image.Image, item: Item, side: int | None) -> Image.Image:
     width, height = image.size
     left, top, right, bottom = item.box if isinstance(item, Region) else (0, 0, width, height)
     left, top, right, bottom = max(left, 0), max(top, 0), min(right, width), min(bottom, height)

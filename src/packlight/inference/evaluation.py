@@ -43,6 +43,8 @@ class Evaluation:
     calibration: list[Bin]
     wrong: list[Mistake]
     unreadable: list[str]  # A message for each file that was left out.
+    tasks: dict[str, int]  # How many images went to each task, the most first.
+    known: float | None  # The share of the images that count as known, if the tasks can tell.
 
     @property
     def top1(self) -> float:
@@ -67,6 +69,8 @@ class Evaluation:
             "classes": list(self.confusion.classes),
             "per_class": per_class,
             "confusion": self.confusion.matrix().tolist(),
+            "tasks": self.tasks,
+            "known": self.known,
             "wrong": [mistake._asdict() for mistake in self.wrong],
             "unreadable": self.unreadable,
         }
@@ -80,6 +84,7 @@ def score_predictions(
     """Compare what a `Labeller` with `TOP_K` gives with the label of each path."""
     index, pairs = {name: number for number, name in enumerate(classes)}, Counter[tuple[int, int]]()
     scores, hits, wrong, unreadable, in_top5 = [], [], [], [], 0
+    tasks, known = Counter[str](), list[bool | None]()
     for result in predictions:
         if isinstance(result, UnreadableImageError):
             unreadable.append(str(result))
@@ -89,6 +94,8 @@ def score_predictions(
         label = labels[path]
         pairs[index[label], index[predicted]] += 1
         in_top5 += any(guess["label"] == label for guess in result["top_k"])
+        tasks[result["task"]] += 1
+        known.append(result["known"])
         scores.append(score)
         hits.append(predicted == label)
         if predicted != label:
@@ -101,6 +108,8 @@ def score_predictions(
         calibration=calibration_bins(np.array(scores), np.array(hits)),
         wrong=sorted(wrong, key=lambda mistake: -mistake.score),
         unreadable=unreadable,
+        tasks=dict(tasks.most_common()),
+        known=None if None in known else known.count(True) / len(known),
     )
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -98,6 +99,11 @@ class Pack:
         """A new pack with only these tasks, in the order that they have here."""
         kept = {self.task(name).name for name in names}
         return self.without(*(name for name in self.tasks if name not in kept))
+
+    def for_task(self, name: str) -> "Pack":
+        """What running one task needs. On a base the others are left out, and so never read."""
+        task = self.task(name)
+        return Pack(replace(self.contents, tasks=[task]), self._allow_import) if self.contents.base else self
 
     def renamed(self, name: str, new_name: str) -> "Pack":
         """A new pack in which a task has another name."""

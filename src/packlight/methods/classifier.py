@@ -8,7 +8,7 @@ from packlight.training.schedule import Phase
 class Classifier(TaskModule):
     """Trains one task in the usual way, to a one-task pack: a teacher, a baseline, or a pack's start."""
 
-    keeps_best = True
+    keeps_best = describes_tasks = True
 
     def plan(self) -> list[Phase]:
         require(

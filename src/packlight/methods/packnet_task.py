@@ -22,6 +22,7 @@ from packlight.seeds import seeded
 from packlight.training import journal
 from packlight.training.adapter_choice import default_rank
 from packlight.training.callbacks.collapse import CollapseGuard
+from packlight.training.callbacks.describing import ScoresWithoutTask
 from packlight.training.callbacks.heads import OneLiveHead
 from packlight.training.callbacks.packing import GradientMasks, NormFreezing, Ownership
 from packlight.training.callbacks.pruning import Pruning
@@ -37,7 +38,7 @@ from packlight.training.teacher import SELF
 class PackNetTask(SequenceModule):
     """Packs a sequence of tasks into one backbone. No task changes once it is finished."""
 
-    seals_tasks = True
+    seals_tasks = describes_tasks = True
     settings: PackNetSettings
 
     def resolve(self, context: Context) -> PackNetSettings:
@@ -167,6 +168,7 @@ class PackNetTask(SequenceModule):
             self._unpruned,
             self.distillations,
             *super().method_callbacks(),
+            ScoresWithoutTask(progress, self.record, ledger.contents),
         ]
 
     def unused_settings(self) -> dict[str, str]:
@@ -208,6 +210,9 @@ class PackNetTask(SequenceModule):
             return super().network(task)
         # This run has built the same backbone already, so importing it needs no further permission.
         return Pack(self.ledger.contents(), allow_import=True).network(task).to(self.device)
+
+    def unsealed(self, task: str) -> Contents:
+        return self.ledger.recorded(self.packed_task(task))
 
     def contents(self, task: str) -> Contents:
         contents, places = (

@@ -7,7 +7,7 @@ import torch
 
 from packlight.errors import PacklightError, listing, require
 from packlight.pack.records import Contents, TaskRecord
-from packlight.pack.seal import chained
+from packlight.pack.seal import chained, seal_on_base
 from packlight.packnet.ownership import FREE, MAX_TASKS, total_by_owner
 
 
@@ -41,6 +41,13 @@ def renamed(contents: Contents, name: str, new_name: str) -> Contents:
         f"the pack already has a task {new_name!r}. Choose another name.",
     )
     tasks[number - 1] = tasks[number - 1].renamed(new_name)
+    return replace(contents, tasks=tasks) if contents.base else chained(replace(contents, tasks=tasks))
+
+
+def amended(contents: Contents, task: TaskRecord) -> Contents:
+    """The pack with this record, sealed anew, in the place of its namesake."""
+    tasks, seal = list(contents.tasks), seal_on_base(task, contents.base_seal) if contents.base else ""
+    tasks[contents.number(task.name) - 1] = replace(task, seal=seal, resealed="")
     return replace(contents, tasks=tasks) if contents.base else chained(replace(contents, tasks=tasks))
 
 

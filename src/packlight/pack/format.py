@@ -19,7 +19,7 @@ from packlight.files import user_path, write_atomically
 from packlight.networks.backbones import BackboneSpec
 from packlight.networks.classifier import Preprocess
 from packlight.networks.state import State
-from packlight.pack.records import Contents, TaskRecord
+from packlight.pack.records import PARTS, Contents, TaskRecord
 from packlight.pack.seal import reseal_on_base, verify_base, verify_chain
 from packlight.pack.stored import HEAD, Source, StoredTask, encoded
 from packlight.packnet.bits import from_bit_planes, to_bit_planes
@@ -184,7 +184,7 @@ def _stored_tasks(
 ) -> list[TaskRecord]:
     header, tasks = json.loads(source.read((8, length))), list[TaskRecord]()
     for number, entry in enumerate(entries, start=1):
-        unknown = [part for part in entry["parts"] if part != HEAD and part not in ADAPTERS]
+        unknown = [part for part in entry["parts"] if part != HEAD and part not in PARTS]
         require(
             not unknown,
             f"task {entry['name']!r} in {source.path} has the part {listing(unknown)}, which this packlight "

@@ -14,6 +14,9 @@ from packlight.networks.classifier import Preprocess
 from packlight.networks.state import State
 from packlight.packnet.ownership import FREE
 
+STATISTICS = "statistics"  # The part that finds a task and calibrates its scores. No logit depends on it.
+PARTS = {**{part: kind.sealed_as for part, kind in ADAPTERS.items()}, STATISTICS: STATISTICS}
+
 
 @dataclass
 class TaskRecord:
@@ -23,7 +26,7 @@ class TaskRecord:
     classes: list[str]
     preprocess: Preprocess
     head: State
-    parts: dict[str, State] = field(default_factory=dict)  # What its adapters stored, by `Adapter.part`.
+    parts: dict[str, State] = field(default_factory=dict)  # By `Adapter.part`, and `STATISTICS`.
     seal: str = ""
     results: dict[str, Any] = field(default_factory=dict)
     resealed: str = ""  # For a task on a base from format 2: what checks it now. Its `seal` stays its name.
@@ -39,6 +42,13 @@ class TaskRecord:
         """Each kind of adapter that has stored anything for this task, with those tensors."""
         parts = self.parts
         return ((kind, parts[part]) for part, kind in ADAPTERS.items() if parts.get(part))
+
+    def stored_parts(self, sealed_names: bool = False) -> dict[str, State]:
+        """The parts that hold anything. A checkpoint and a chain of seals know them by `sealed_names`."""
+        parts = self.parts
+        return {
+            name if sealed_names else part: parts[part] for part, name in PARTS.items() if parts.get(part)
+        }
 
     @property
     def adapter(self) -> str:
@@ -61,11 +71,11 @@ class TaskRecord:
     def to_dict(self) -> dict[str, Any]:
         """The record as a checkpoint holds it."""
         task = self.loaded()
-        return {**task.entry(), "head": task.head, **{kind.sealed_as: own for kind, own in task.adapters()}}
+        return {**task.entry(), "head": task.head, **task.stored_parts(sealed_names=True)}
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "TaskRecord":
-        parts = {part: fields[kind.sealed_as] for part, kind in ADAPTERS.items() if kind.sealed_as in fields}
+        parts = {part: fields[name] for part, name in PARTS.items() if name in fields}
         preprocess = Preprocess.from_dict(fields["preprocess"])
         name, classes, head, seal, results = (
             fields[k] for k in ("name", "classes", "head", "seal", "results")
@@ -123,6 +133,11 @@ class Contents:
         for kind, stored in self.tasks[number - 1].adapters():
             state = kind.adapted(state, stored)
         return state
+
+    def reference(self) -> State:
+        """The network whose features all tasks describe their classes in: the base, or the first task's."""
+        self.require_base()
+        return {key: self._visible(key, 1) for key in self.weights} | self.shared
 
     def require_base(self) -> None:
         require(

@@ -1,4 +1,4 @@
-"""SHA-256 seals over everything that decides a task's logits. docs/pack-format.md defines the bytes."""
+"""SHA-256 seals over everything that decides a task's answers. docs/pack-format.md defines the bytes."""
 
 import hashlib
 import json
@@ -32,7 +32,7 @@ def backbone_seal(contents: Contents) -> str:
 
 def seal_on_base(task: TaskRecord, base_seal: str) -> str:
     """It leaves out the name, so that it survives every edit of the pack."""
-    parts = {kind.part: _digests(stored) for kind, stored in task.adapters()}
+    parts = {part: _digests(stored) for part, stored in task.stored_parts().items()}
     meaning = {key: value for key, value in task.description().items() if key != "name"}
     return _digest({"base": base_seal, **meaning, "parts": {"head": _digests(task.head), **parts}})
 
@@ -62,7 +62,7 @@ def compute_seals(contents: Contents) -> list[str]:
     seals = []
     for number, task in enumerate(contents.tasks, start=1):
         weights = {key: by_owner[number] for key, by_owner in owned.items() if number in by_owner}
-        parts = {kind.sealed_as: _digests(stored) for kind, stored in task.adapters()}
+        parts = {part: _digests(stored) for part, stored in task.stored_parts(sealed_names=True).items()}
         own = {"head": _digests(task.head), "weights": weights, "state": {}, **parts}
         seal = _digest({"previous": seal, **task.description(), **own})
         seals.append(seal)

@@ -95,6 +95,6 @@ def encoded(task: TaskRecord) -> tuple[dict[str, int], Callable[[], dict[str, by
     """The size of each of a task's parts as a safetensors file, and what gives those files."""
     if isinstance(task, StoredTask):
         return task.encoded()
-    parts = {HEAD: task.head, **{kind.part: stored for kind, stored in task.adapters()}}
+    parts = {HEAD: task.head, **task.stored_parts()}
     content = {part: save({key: t.contiguous() for key, t in own.items()}) for part, own in parts.items()}
     return {part: len(own) for part, own in content.items()}, lambda: content

@@ -10,6 +10,8 @@ from packlight.report.text import printable
 _PERCENT = "{:.1%}".format
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "top1": ("top-1", _PERCENT),
+    "top1_without_task": ("top-1, task unnamed", _PERCENT),
+    "share": ("share", _PERCENT),
     "top5": ("top-5", _PERCENT),
     "test_top1": ("test top-1", _PERCENT),
     "at_its_end": ("when finished", _PERCENT),

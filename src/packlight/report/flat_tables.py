@@ -16,12 +16,29 @@ def flat_tables(results: dict[str, Any]) -> dict[str, Table]:
     scores = [[task, name, *own] for task, one in confusions for name, own in one.per_class().items()]
     cells: list[list[Any]] = [[task, *cell] for task, one in confusions for cell in one.cells()]
     largest = sorted(cells, key=lambda cell: -cell[-1])[:_MOST_CELLS]
+    unnamed = [
+        [name, task["top1"], task["top1_without_task"]]
+        for name, task in results["tasks"].items()
+        if "top1_without_task" in task
+    ]
     tables = {
         "accuracy": _accuracy(results["accuracy_matrix"]),
         "per_class": (["task", "class", *ClassScore._fields], scores),
         "confusion": (["task", "label", "predicted", "samples"], largest),
+        "without_task": (["task", "top1", "top1_without_task"], unnamed),
+        "mistaken_tasks": mistaken_tasks(results["tasks"]),
     }
     return {name: (columns, rows) for name, (columns, rows) in tables.items() if rows}
+
+
+def mistaken_tasks(tasks: dict[str, dict[str, Any]]) -> Table:
+    """How many of a task's images went to each other task, and what share of them, the largest first."""
+    rows = [
+        [name, other, count, count / task["samples_without_task"]]
+        for name, task in tasks.items()
+        for other, count in task.get("mistaken_for", {}).items()
+    ]
+    return ["task", "taken for", "samples", "share"], sorted(rows, key=lambda row: -row[-1])[:_MOST_CELLS]
 
 
 def _accuracy(matrix: dict[str, dict[str, float]]) -> Table:

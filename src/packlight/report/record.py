@@ -9,6 +9,8 @@ from typing import Any
 
 RESULTS_VERSION = 2
 _BY_TASK = ("tasks", "matrix", "confusion")
+# A task's scores when the pack must find it. They depend on the other tasks, so they are not stored with it.
+WITHOUT_TASK = ("top1_without_task", "samples_without_task", "mistaken_for")
 _MOST_FILLED = 255  # With more rows, the accuracy matrix holds only what was measured.
 
 
@@ -32,7 +34,8 @@ class Record:
 
     def for_pack(self, task: str) -> dict[str, Any]:
         """The results that stay with a task, which say nothing of a task that it replaced."""
-        return {key: value for key, value in self.tasks.get(task, {}).items() if key != "before_update"}
+        own = self.tasks.get(task, {})
+        return {key: value for key, value in own.items() if key not in ("before_update", *WITHOUT_TASK)}
 
     def seconds_by_task(self) -> dict[str, float]:
         seconds: dict[str, float] = {}
@@ -83,8 +86,10 @@ class Record:
             for key, size in self.layer_sizes.items()
         }
         owned = sum(task["weights_owned"] for task in tasks.values())
+        unnamed = [task["top1_without_task"] for task in tasks.values() if "top1_without_task" in task]
         return {
             **accuracy_results(tasks),
+            **({"mean_top1_without_task": fmean(unnamed)} if unnamed else {}),
             "accuracy_matrix": self.accuracy_matrix(),
             "backward_transfer": self.backward_transfer(),
             "weights": weight_totals(sum(self.layer_sizes.values()), owned, self.base),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from packlight.report import by_class, grouping
-from packlight.report.flat_tables import LARGEST_MATRIX
+from packlight.report.flat_tables import LARGEST_MATRIX, mistaken_tasks
 from packlight.report.runs import Run, by_label, told_apart
 
 log = logging.getLogger(__name__)
@@ -47,10 +47,16 @@ def _test_scores(runs: Sequence[Run]) -> list[float]:
 def tasks_table(run: Run) -> pd.DataFrame:
     """A row for each finished task."""
     weights = ["prune_ratio", "weights_owned", "weights_masked"]
-    columns = ["top1", "top5", *MOMENTS[:2], *weights, "samples", "evaluated_on"]
+    columns = ["top1", "top1_without_task", "top5", *MOMENTS[:2], *weights, "samples", "evaluated_on"]
     table = pd.DataFrame(list(run.tasks.values()), list(run.tasks), columns).rename_axis("task")
     table["note"] = ["recorded earlier" if task.get("recorded") else None for task in run.tasks.values()]
     return table.dropna(axis="columns", how="all")
+
+
+def mistaken_tasks_table(run: Run) -> pd.DataFrame:
+    """Where a pack that is not told the task takes one task's images for another's, the most often first."""
+    columns, rows = mistaken_tasks(run.tasks)
+    return pd.DataFrame(rows, columns=columns).set_index("task")
 
 
 def accuracy_matrix(run: Run) -> pd.DataFrame:

@@ -8,6 +8,7 @@ from tabulate import tabulate
 _COLUMNS = {
     "before_update": "before update",
     "top1": "top-1",
+    "top1_without_task": "task unnamed",
     "top5": "top-5",
     "before_pruning": "before pruning",
     "after_pruning": "after pruning",
@@ -47,6 +48,8 @@ def summary(results: dict[str, Any]) -> str:
         for name, task in tasks.items()
     ]
     totals = [f"mean top-1 {_cell(results['mean_top1'])}"]
+    if "mean_top1_without_task" in results:
+        totals.append(f"{_cell(results['mean_top1_without_task'])} with the task unnamed")
     if results.get("backward_transfer") is not None:
         totals.append(f"backward transfer {100 * results['backward_transfer']:+.1f} points")
     if "weights" in results:

@@ -18,6 +18,7 @@ from packlight.pack.records import Contents, TaskRecord
 from packlight.report import run_files
 from packlight.report.record import Record
 from packlight.training.arguments import Arguments
+from packlight.training.callbacks.describing import TaskStatistics
 from packlight.training.callbacks.statistics import Recalibration
 from packlight.training.journal import Journal
 from packlight.training.multihead import Multihead
@@ -31,6 +32,7 @@ class Method(LightningModule):
     """The defaults are plain training, task after task. `TaskModule` calls these, in this order at first."""
 
     seals_tasks = False  # Whether a finished task can never change.
+    describes_tasks = False  # Whether each task gets statistics. They hold only if it never changes.
     keeps_best = False  # Whether to write best.ckpt.
     suits_mixed_precision = True  # Whether the command line may choose it unasked.
 
@@ -54,6 +56,7 @@ class Method(LightningModule):
     scorer: Scorer
     # From `method_callbacks` on:
     recalibration: Recalibration
+    task_statistics: TaskStatistics
     _pass: Callable[[Tensor], Any]
     # After it:
     parts: list[Part]
@@ -95,6 +98,8 @@ class Method(LightningModule):
             unused["epochs"] = "steps sets the length"
             if all(phase.whole_passes for phase in phases):
                 unused["steps"] = "overrides give every phase its epochs"
+        if not self.describes_tasks:
+            unused["statistics"] = f"{type(self).__name__} stores none. `packlight calibrate` adds them"
         retrained = {task for phase in phases if phase.name == "retrain" for task in (None, phase.task)}
         if any(o.phase == "retrain" and o.task not in retrained for o in self.settings.recipe.overrides):
             unused["overrides of the retrain phase"] = "there is no such phase"
@@ -151,6 +156,10 @@ class Method(LightningModule):
         """The pack that holds a finished task. Here that is all of them, on the backbone as it is now."""
         records = [self.packed_task(name) for name in self.finished_tasks()]
         return whole_pack(self.spec, self.backbone, records, self.multihead.frozen)
+
+    def unsealed(self, task: str) -> Contents:
+        """A pack that holds a task which is just ending, to take its statistics from."""
+        return self.contents(task)
 
     def pack_file(self, task: str) -> str:
         """Where that pack goes, within the run's folder."""
@@ -210,5 +219,5 @@ class Method(LightningModule):
 
     def packed_task(self, name: str) -> TaskRecord:
         """A task's record with its head as it is now, and no adapter or seal."""
-        task = self.tasks[name]
-        return TaskRecord(name, task.classes, task.preprocess, snapshot(state_of(self.head(name))))
+        task, head = self.tasks[name], snapshot(state_of(self.head(name)))
+        return TaskRecord(name, task.classes, task.preprocess, head, self.task_statistics.parts_of(name))

@@ -29,6 +29,7 @@ from packlight.training.arguments import Arguments, plain_values
 from packlight.training.callbacks.boundaries import TaskSequence
 from packlight.training.callbacks.checkpoints import Checkpoints
 from packlight.training.callbacks.curves import Curves
+from packlight.training.callbacks.describing import TaskStatistics
 from packlight.training.callbacks.gradients import GradientSelection
 from packlight.training.callbacks.locking import FolderLock
 from packlight.training.callbacks.patience import Patience
@@ -80,6 +81,7 @@ class TaskModule(Method):
         clip_norm: float = 1.0,
         label_smoothing: float | None = None,
         recalibrate: bool | None = None,
+        statistics: bool | None = None,
         channels_last: bool = True,
         compile: bool = False,
         cuda_graphs: bool = False,
@@ -110,6 +112,8 @@ class TaskModule(Method):
                 base.
             recalibrate: Recompute BatchNorm's running statistics at the end of each phase. Null does so
                 after a phase of fewer than 40 steps, which is too short for them to settle.
+            statistics: Store with each task what finds it without its name, tells unknown images and
+                calibrates its scores. Null is true.
             channels_last: Keep convolutions in the channels-last layout, which is faster.
             compile: Train the backbone through torch.compile. Measure it: it can slow a small network.
             cuda_graphs: Compile, and replay each pass as a CUDA graph. For small networks on a GPU.
@@ -210,7 +214,9 @@ class TaskModule(Method):
         )
         self.recalibration = Recalibration(self.multihead, running, settings.recalibrate, self.norm_is_frozen)
         self._gradients = GradientSelection(self.parameters, self._with_gradients, self.multihead, running)
-        self._own_callbacks = self.method_callbacks()
+        self.task_statistics = TaskStatistics(self.unsealed)
+        described = [self.task_statistics] if settings.statistics and self.describes_tasks else []
+        self._own_callbacks = [*described, *self.method_callbacks()]
         watched = (self.progress, self.record, self.scorer, self._changed_by, self.is_settled)
         self._patience = [Patience(settings.patience, *watched)] if settings.patience else []
         self.parts = [one for one in (*self._own_callbacks, *self._patience) if isinstance(one, Part)]

@@ -48,6 +48,7 @@ class Settings:
     clip_norm: float
     label_smoothing: float
     recalibrate: bool | None  # None leaves it to the length of each phase.
+    statistics: bool
     channels_last: bool
     compile: bool
     cuda_graphs: bool
@@ -109,6 +110,7 @@ def settings_for(
         clip_norm=given.clip_norm,
         label_smoothing=defaults.label_smoothing if given.label_smoothing is None else given.label_smoothing,
         recalibrate=given.recalibrate,
+        statistics=defaults.statistics if given.statistics is None else given.statistics,
         channels_last=given.channels_last,
         compile=given.compile or given.cuda_graphs,
         cuda_graphs=given.cuda_graphs,

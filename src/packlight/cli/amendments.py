@@ -1,0 +1,33 @@
+"""`calibrate` and `add-class`: the commands that write a new pack from an old one and some images."""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from packlight.cli.packs import as_given, pack_and_task, usable_device
+from packlight.data.labelled import read_training_images
+from packlight.errors import listing, require
+from packlight.images.listing import composed
+from packlight.inference.amending import with_classes, with_statistics
+
+
+def calibrate(options: Namespace) -> int:
+    (pack, task), device = pack_and_task(options), usable_device(options.device)
+    images = read_training_images(Path(as_given(options.path)), pack.classes(task))
+    with_statistics(pack, task, images, device).save(options.out)
+    print(f"Wrote {options.out}, in which task {task!r} has statistics", file=sys.stderr)
+    return 0
+
+
+def add_class(options: Namespace) -> int:
+    (pack, task), device = pack_and_task(options), usable_device(options.device)
+    images, old = read_training_images(Path(as_given(options.path))), set(map(composed, pack.classes(task)))
+    taken = [name for name in images if name in old]
+    require(
+        not taken,
+        f"task {task!r} already has {listing(taken)}. Give only the new classes' images, or train the task "
+        "again on all of them with `fit --model.update`.",
+    )
+    with_classes(pack, task, images, device).save(options.out)
+    print(f"Wrote {options.out}, in which task {task!r} also has {listing(images)}", file=sys.stderr)
+    return 0

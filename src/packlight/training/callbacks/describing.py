@@ -1,0 +1,93 @@
+"""What lets a pack work without task names: each task's statistics, and the accuracy that they give."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from packlight.data.datamodule import data_of
+from packlight.data.samples import Samples
+from packlight.images.decoding import UnreadableImageError
+from packlight.inference.amending import images_to_measure, measure
+from packlight.inference.labelling import Labeller
+from packlight.inference.pack import Pack
+from packlight.networks.state import State
+from packlight.pack.records import STATISTICS, Contents
+from packlight.report.record import WITHOUT_TASK, Record
+from packlight.training.part import Part
+from packlight.training.schedule import Progress
+
+_IMAGES, _LEAST_A_TASK, _BATCH = 5000, 20, 64
+
+
+class TaskStatistics(Part):
+    """Measures a task when it ends. It must come before whatever seals the task.
+
+    `unsealed` gives the pack if the task ended now.
+    """
+
+    def __init__(self, unsealed: Callable[[str], Contents]) -> None:
+        self._unsealed = unsealed
+        self._latest: dict[str, State] = {}
+
+    def parts_of(self, task: str) -> dict[str, State]:
+        return {STATISTICS: self._latest[task]} if task in self._latest else {}
+
+    def on_task_end(self, _: Any, task: str) -> None:
+        data, device = data_of(self.trainer), self.trainer.strategy.root_device
+        labels = data.tasks[task].stores["train"].samples.labels
+        chosen = images_to_measure(labels)
+        batches = data.images_at(task, "train", torch.from_numpy(chosen), device)
+        # This run has built the same backbone already, so importing it needs no further permission.
+        pack = Pack(self._unsealed(task), allow_import=True)
+        self._latest = {task: measure(pack, task, batches, torch.tensor(labels[chosen]), device).stored()}
+
+    def on_task_start(self, _: Any, task: str) -> None:
+        self._latest = {}
+
+    def save(self) -> dict[str, Any]:
+        return {"statistics": self._latest}
+
+    def load(self, saved: dict[str, Any]) -> None:
+        self._latest = saved.get("statistics", {})
+
+
+class ScoresWithoutTask(Part):
+    """When the last task is sealed, scores every task of the run without telling the pack which it is."""
+
+    def __init__(self, progress: Progress, record: Record, contents: Callable[[], Contents]) -> None:
+        self._progress, self._record, self._contents = progress, record, contents
+
+    def on_task_end(self, *_: Any) -> None:
+        if self._progress.is_over:
+            images = {name: task.stores["val"].samples for name, task in data_of(self.trainer).tasks.items()}
+            pack, device = Pack(self._contents(), allow_import=True), self.trainer.strategy.root_device
+            for name, scores in scores_without_task(pack, images, device).items():
+                self._record.note(name, **scores)
+
+
+def scores_without_task(
+    pack: Pack, images: Mapping[str, Samples], device: torch.device
+) -> dict[str, dict[str, Any]]:
+    """By task, the share of its images that get both task and class right, and the tasks that others get."""
+    if len(pack.tasks) < 2 or not all(task.parts.get(STATISTICS) for task in pack.contents.tasks):
+        return {}
+    labeller, most, scores = Labeller(pack, None, device, 1), max(_IMAGES // len(images), _LEAST_A_TASK), {}
+    for name, every in images.items():
+        samples, classes = (
+            every.take(np.linspace(0, len(every) - 1, min(most, len(every)), dtype=int)),
+            pack.classes(name),
+        )
+        hits, others = 0, Counter[str]()
+        for line, label in zip(labeller.run(list(samples.items), _BATCH), samples.labels, strict=True):
+            if isinstance(line, UnreadableImageError):
+                raise line
+            hits += (line["task"], line["label"]) == (name, classes[label])
+            others[line["task"]] += 1
+        del others[name]
+        scores[name] = dict(
+            zip(WITHOUT_TASK, (hits / len(samples), len(samples), dict(others.most_common())), strict=True)
+        )
+    return scores

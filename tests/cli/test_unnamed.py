@@ -1,0 +1,250 @@
+"""Predicting without a task's name, and all else that a task's statistics are for."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import ON_A_BASE, ROOT, cli, fit, logits, pack_of, probe, refusal, results
+from torch import nn
+from torchvision.transforms.functional import to_tensor
+
+import packlight
+from packlight.inference.routing import CANDIDATES
+from packlight.report.flat_tables import flat_tables
+
+# Two tasks share a class name, and cool's teal is twin's cyan under another.
+COLOURS = {
+    "warm": {"red": (200, 30, 30), "other": (200, 150, 30)},
+    "cool": {"blue": (30, 30, 200), "other": (30, 200, 30), "teal": (30, 170, 170)},
+    "twin": {"cyan": (30, 170, 170), "grey": (110, 110, 110)},
+}
+
+
+def paint(root, colours, count, seed=0):
+    chance = np.random.default_rng([seed, *str(Path(root).parts[-2:]).encode()])
+    for name, colour in colours.items():
+        Path(root, name).mkdir(parents=True)
+        for index in range(count):
+            pixels = colour + chance.normal(0, 4, 3) + chance.normal(0, 12, (8, 8, 3))
+            Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(Path(root, name, f"{index}.png"))
+    return Path(root)
+
+
+def train(folder, images, tasks=COLOURS, **settings):
+    listed = [{"name": task, "root": str(images / task)} for task in tasks]
+    return fit(folder, {**ON_A_BASE, "model.epochs": 4, "data.tasks": listed, **settings})
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    root = tmp_path_factory.mktemp("images")
+    for task, colours in COLOURS.items():
+        paint(root / task / "train", colours, 12)
+        paint(root / task / "val", colours, 20)
+    return root
+
+
+@pytest.fixture(scope="module")
+def run(images):
+    return train(images / "run", images)
+
+
+@pytest.fixture
+def pack(run):
+    return run / "pack.safetensors"
+
+
+@pytest.fixture
+def printed(capsys):
+    def lines(*args):
+        capsys.readouterr()
+        assert cli(*args, "--allow-import") == 0
+        return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+    return lines
+
+
+def share(lines, key):
+    return np.mean([line[key] for line in lines])
+
+
+@pytest.mark.parametrize("on_a_base", [True, False])
+def test_the_task_is_found_even_where_class_names_are_shared(on_a_base, images, run, printed):
+    if not on_a_base:
+        tasks = [{"name": task, "root": str(images / task)} for task in COLOURS]
+        run = fit("run", {"data.tasks": tasks, "model.norm": "per_task", "model.epochs": 8})
+    for task, name in [("warm", "red"), ("warm", "other"), ("cool", "other"), ("twin", "grey")]:
+        lines = printed("predict", run / "pack.safetensors", images / task / "val" / name, "--top-k", 99)
+        assert {(line["task"], line["label"]) for line in lines} == {(task, name)}
+        assert lines[0]["top_k"][0] == {key: lines[0][key] for key in ("label", "score", "task")}
+        assert share(lines[0]["top_k"], "score") * len(lines[0]["top_k"]) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("named", [[], ["--task", "warm"]])
+def test_strangers_are_not_known_and_a_flag_sets_the_rate(named, images, pack, printed):
+    strangers = paint("strangers", {"violet": (220, 20, 220), "black": (5, 5, 5)}, 10)
+    assert share(printed("predict", pack, strangers, *named), "known") == 0
+    own = ["predict", pack, images / "warm/val", *named]
+    assert share(printed(*own), "known") >= 0.85
+    assert 0.05 < share(printed(*own, "--known-rate", 0.3), "known") < 0.6
+
+
+def test_a_named_task_keeps_its_logits_and_its_scores_have_the_temperature(images, run, pack, printed):
+    plain = train("plain", images, **{"model.statistics": False})
+    assert all(torch.equal(logits(run, task), logits(plain, task)) for task in COLOURS)
+    file = images / "cool/val/teal/0.png"
+    raw = pack_of(run).network("cool")(to_tensor(Image.open(file))[None])[0]
+    temperature = pack_of(run).task("cool").parts["statistics"]["temperature"].item()
+    assert abs(temperature - 1) > 0.05
+    for folder, divisor, known in [(run, temperature, (True, False)), (plain, 1, (None,))]:
+        (line,) = printed("predict", folder / "pack.safetensors", file, "--task", "cool")
+        scores = [entry["score"] for entry in line["top_k"]]
+        assert scores == pytest.approx(sorted((raw / divisor).softmax(0).tolist(), reverse=True), abs=1e-5)
+        assert (line["task"], line["known"] in known) == ("cool", True)
+
+
+def test_statistics_ignore_the_validation_images(images, run):
+    shutil.copytree(images / "warm/train", "images/warm/train")
+    paint("images/warm/val", {"red": (0, 0, 250)}, 3)
+    assert pack_of(train("run", Path("images"), ["warm"])).task("warm").seal == pack_of(run).task("warm").seal
+
+
+def test_answers_survive_merging_in_any_order_and_removing(images, run):
+    whole, files = pack_of(run), sorted(images.glob("*/val/*/1*.png"))
+    parts = [whole.only(task) for task in COLOURS]
+    expected = whole.predictor().predict(files)
+    assert packlight.merge(parts[::-1]).predictor().predict(files) == expected
+    two = pack_of(train("two", images, ["cool", "warm"]))
+    assert whole.without("twin").predictor().predict(files) == two.predictor().predict(files) != expected
+
+
+def test_the_passes_do_not_grow_with_the_tasks(images, run):
+    whole, seen = pack_of(run), []
+    many = packlight.merge(whole.only("warm").renamed("warm", f"copy {number}") for number in range(12))
+    predictor, files = many.predictor(), sorted(images.glob("warm/val/red/*"))
+    predictor.predict(files[:1])
+
+    def count(layer, inputs):
+        if isinstance(layer, nn.Conv2d) and layer.in_channels == 3:
+            seen.append(len(inputs[0]))
+
+    with nn.modules.module.register_module_forward_pre_hook(count):
+        predictor.predict(files)
+    assert sum(seen) == 20 * (1 + CANDIDATES)
+
+
+def test_tasks_with_other_image_sizes_are_found(images, pack, printed):
+    paint("more/dark/train", {"brown": (90, 50, 10), "plum": (80, 10, 90)}, 12)
+    added = {"model.pack": pack, "model.allow_import": True, "data.image_size": 12}
+    larger = train("larger", Path("more"), ["dark"], **added) / "pack.safetensors"
+    lines = printed("predict", larger, "more/dark/train/plum/0.png", images / "warm/val/red/0.png")
+    assert [(line["task"], line["label"]) for line in lines] == [("dark", "plum"), ("warm", "red")]
+
+
+def test_python_takes_paths_bytes_and_images_with_any_mix_of_tasks(images, run, pack, printed):
+    file, predictor = images / "warm/val/red/0.png", pack_of(run).predictor()
+    (line,) = printed("predict", pack, file)
+    del line["path"]
+    for image in (file, str(file), file.read_bytes(), Image.open(file).convert("RGBA")):
+        assert predictor.predict([image]) == [line]
+    assert [one["task"] for one in predictor.predict([file] * 3, ["cool", None, "twin"])] == [
+        "cool",
+        "warm",
+        "twin",
+    ]
+    assert predictor.predict([]) == []
+    for arguments, cause in [
+        (([b"text"],), "cannot read the given bytes"),
+        ((file,), "a list of images"),
+        (([3],), "not int"),
+        (([file], "hot"), "no task 'hot'"),
+        (([file], ["warm", "warm"]), "one for each of the 1"),
+    ]:
+        with pytest.raises(packlight.PacklightError, match=cause):
+            predictor.predict(*arguments)
+
+
+def test_results_evaluate_and_reports_show_which_tasks_are_mistaken(images, run, pack, printed):
+    found = results(run)
+    for task in COLOURS:
+        lines, own = printed("predict", pack, images / task / "val"), found["tasks"][task]
+        right = [(one["task"], one["label"]) == (task, Path(one["path"]).parent.name) for one in lines]
+        assert own["top1_without_task"] == pytest.approx(np.mean(right))
+        assert sum(own["mistaken_for"].values()) == sum(line["task"] != task for line in lines)
+    assert found["mean_top1_without_task"] < found["mean_top1"]
+    assert "top1_without_task" not in pack_of(run).task("cool").results
+    taken = found["tasks"]["cool"]["mistaken_for"]["twin"]
+    assert ["cool", "twin", taken, taken / 60] in flat_tables(found)["mistaken_tasks"][1]
+
+    (scores,) = printed("evaluate", pack, images / "cool", "--json", "--html", "page.html")
+    assert (scores["task"], scores["tasks"]) == (None, {"cool": 60 - taken, "twin": taken})
+    assert scores["top1"] == found["tasks"]["cool"]["top1_without_task"]
+    assert cli("report", run) == 0
+    assert all(text in Path("report.html").read_text() for text in ("taken for", "top-1, task unnamed"))
+
+
+def test_calibrate_gives_a_pack_the_statistics_that_training_would_have(images, run, capsys):
+    file = train("plain", images, **{"model.statistics": False}) / "pack.safetensors"
+    assert "packlight calibrate" in refusal(capsys, "predict", file, "x.png", "--allow-import")
+    assert "needs statistics" in refusal(
+        capsys, "predict", file, "x.png", "--task", "warm", "--known-rate", 0.9, "--allow-import"
+    )
+    for task in COLOURS:
+        assert cli("calibrate", file, "--task", task, images / task, "--out", file, "--allow-import") == 0
+        assert torch.equal(logits("plain", task), logits(run, task))
+        added, trained = (pack_of(one).task(task).parts["statistics"] for one in ("plain", run))
+        for key in ("means", "counts", "distances", "temperature"):
+            torch.testing.assert_close(added[key], trained[key], rtol=0.01, atol=1e-3)
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_calibrate_keeps_the_logits_of_every_format(version, printed):
+    shutil.copytree(ROOT / f"tests/fixtures/format-{version}", "old")
+    old, file = pack_of("old"), "old/pack.safetensors"
+    before = {task: old.network(task)(probe()) for task in old.tasks}
+    for number, task in enumerate(old.tasks):
+        paint(task, {name: (100 * number, 80 * n, 50) for n, name in enumerate(old.classes(task))}, 4)
+        assert cli("calibrate", file, "--task", task, task, "--out", file, "--allow-import") == 0
+    assert all(torch.equal(logits("old", task), expected) for task, expected in before.items())
+    assert {line["task"] for line in printed("predict", file, "b")} == {"b"}
+
+
+@pytest.mark.parametrize("path", ["new/violet", "new"])
+def test_a_class_is_added_without_the_old_images(path, images, run, pack, printed):
+    paint("new", {"violet": (220, 20, 220)}, 10)
+    Path("grown").mkdir()
+    printed("add-class", pack, "--task", "warm", path, "--out", "grown/pack.safetensors")
+    assert pack_of("grown").classes("warm") == ["other", "red", "violet"]
+    torch.testing.assert_close(logits("grown", "warm")[:, :2], logits(run, "warm"))
+    assert pack_of("grown").task("cool").seal == pack_of(run).task("cool").seal
+    unseen = paint("unseen", {"violet": (220, 20, 220), **COLOURS["warm"]}, 10, seed=1)
+    for named in ([], ["--task", "warm"]):
+        (scores,) = printed("evaluate", "grown/pack.safetensors", unseen, "--json", *named)
+        assert scores["top1"] == 1
+        assert scores["known"] >= 0.8
+    assert cli("inspect", "grown/pack.safetensors") == 0
+
+
+def test_wrong_input_is_refused_and_nothing_is_written(images, pack, capsys):
+    Path("only/val").mkdir(parents=True)
+    shutil.copytree(images / "warm/val/red", "only/val/red")
+    broken = paint("broken", {"new": (1, 2, 3)}, 2)
+    Path("broken/new/0.png").write_text("text")
+    for command, path, cause in [
+        ("calibrate", images / "warm/train/red", "none of 'other'"),
+        ("calibrate", images / "cool", "no such class"),
+        ("calibrate", "only", "no train split"),
+        ("add-class", images / "warm", "already has 'other', 'red'"),
+        ("add-class", broken, "cannot read"),
+        ("add-class", "gone", "no folder or table"),
+    ]:
+        assert cause in refusal(
+            capsys, command, pack, "--task", "warm", path, "--out", "out", "--allow-import"
+        )
+    assert not Path("out").exists()
+    for rate in (0, 1, 95, "nan"):
+        assert "between 0 and 1" in refusal(capsys, "predict", pack, "x.png", "--known-rate", rate)
