@@ -1,4 +1,6 @@
 import random
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -19,6 +21,24 @@ def test_switching_in_any_order_gives_each_tasks_logits_in_place(per_task, kind)
     assert [tensor.data_ptr() for tensor in switcher.backbone.state_dict().values()] == addresses
     with pytest.raises(PacklightError, match="no task 'z'"):
         switcher.select("z")
+
+
+def test_selecting_from_many_threads_leaves_one_whole_task():
+    expected = random_pack("pack", tasks=4, kind="lowrank")
+    switcher = load_pack("pack").switcher()
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(30):
+            list(pool.map(switcher.select, [*expected] * 2))
+            assert torch.equal(switcher(probe()), expected[switcher.task])
+
+
+def test_an_interrupted_select_is_made_good_by_the_next(monkeypatch):
+    expected = random_pack("pack")
+    switcher = load_pack("pack").switcher()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("packlight.inference.switcher.forget", Mock(side_effect=KeyboardInterrupt))
+        switcher.select("täsk 0")
+    assert torch.equal(switcher.select("täsk 2")(probe()), expected["täsk 2"])
 
 
 def test_a_switcher_survives_a_change_of_layout_and_dtype():

@@ -225,5 +225,6 @@ def test_stored_statistics_keep_their_meaning(name):
     images = [Image.fromarray((digit * 15).astype("uint8")) for digit in load_digits().images[:6]]
     for task, expected in results(fixture, "answers.json").items():
         for line, before in zip(pack_of(fixture).predictor().predict(images, task), expected, strict=True):
-            for key in ("label", "score", "known", "distance"):
+            assert (line["label"], line["known"]) == (before["label"], before["known"])
+            for key in ("score", "distance"):
                 assert line[key] == pytest.approx(before[key], rel=1e-3)

@@ -28,5 +28,8 @@ class Gains(Adapter):
 
     @staticmethod
     def by_row(state: State, stored: Sequence[State]) -> State:
-        keys = dict.fromkeys(key for own in stored for key in own)
-        return {key: torch.stack([own.get(key, state[key]) for own in stored]) for key in keys}
+        return {
+            key: torch.stack([own.get(key, tensor) for own in stored])
+            for key, tensor in state.items()
+            if any(key in own for own in stored)
+        }

@@ -1,7 +1,7 @@
 """Low-rank updates of frozen weights (LoRA, Hu et al., 2021): a task runs on W + BA."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from packlight.adapters.protocol import Adapter
+from packlight.adapters.protocol import Adapter, Factors
 from packlight.networks.state import State, snapshot
 from packlight.packnet.ownership import other_parameters
 from packlight.seeds import generator
@@ -132,3 +132,27 @@ class LowRank(Adapter):
             else tensor
             for key, tensor in state.items()
         }
+
+    @staticmethod
+    def by_row(state: State, stored: Sequence[State]) -> dict[str, Factors]:
+        found = {}
+        for key in state:
+            downs, ups = ([own.get(f"{key}/{name}") for own in stored] for name in ("down", "up"))
+            if any(up is not None for up in ups):
+                # Unlike `stack`, `cat` keeps the factors' layout in memory.
+                down = torch.cat(_of_one_rank(downs, 0)).unflatten(0, (len(stored), -1))
+                found[key] = Factors(down, torch.stack(_of_one_rank(ups, 1)))
+        return found
+
+
+def _of_one_rank(factors: Sequence[Tensor | None], dim: int) -> list[Tensor]:
+    """Zeros fill up a factor of a lower rank, and stand in for one that a task lacks."""
+    widest = max((one for one in factors if one is not None), key=lambda one: one.shape[dim])
+
+    def filled(factor: Tensor | None) -> Tensor:
+        whole = torch.zeros_like(widest)
+        if factor is not None:
+            whole.narrow(dim, 0, factor.shape[dim]).copy_(factor)
+        return whole
+
+    return [one if one is not None and one.shape == widest.shape else filled(one) for one in factors]

@@ -2,11 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
 from packlight.networks.state import NeverHalf, State, call_with, places_of
+
+
+class Factors(NamedTuple):
+    """Each row's weight is W + up @ down. They are N x rank x a filter's shape, and N x outputs x rank."""
+
+    down: Tensor
+    up: Tensor
+
+
+ByRow = Tensor | Factors  # A tensor has each row's whole value, stacked.
 
 
 class Adapter(NeverHalf, ABC):
@@ -52,8 +62,8 @@ class Adapter(NeverHalf, ABC):
         """Some or all of a backbone's tensors as a task with `stored` sees them. Neither input changes."""
 
     @staticmethod
-    def by_row(state: State, stored: Sequence[State]) -> State | None:
-        """For a batch of many tasks: the tensors of `state` that differ by task, stacked in their order.
+    def by_row(state: State, stored: Sequence[State]) -> Mapping[str, ByRow] | None:
+        """For a batch with a task for each row: those tensors of `state` that any of the tasks changes.
 
         None if the rows are better run task by task.
         """

@@ -83,7 +83,7 @@ class Pack:
         """Runs batches in which every row may belong to another task. Many threads may share it."""
         backbone = self.empty_backbone().network
         assign(backbone, self.contents.weights | self.contents.shared)
-        return Predictor(backbone, self.contents.loaded(), device)
+        return Predictor(backbone, self.contents, device)
 
     def verify(self) -> None:
         """Check every task now. On a base, a task is otherwise checked when it is first used."""

@@ -4,7 +4,7 @@ A network's last features are specialised to what it was trained on. With those 
 them, classes that it never saw are told apart better.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 import torch
@@ -30,7 +30,9 @@ class Reference:
         last, inputs = self._watching(self._layers, images)
         return torch.cat([F.normalize(own.float(), dim=1) for own in (last, *inputs.values())], dim=1)
 
-    def _watching(self, layers: list[nn.Module], images: Tensor) -> tuple[Tensor, dict[nn.Module, Tensor]]:
+    def _watching(
+        self, layers: Sequence[nn.Module], images: Tensor
+    ) -> tuple[Tensor, dict[nn.Module, Tensor]]:
         """A pass, and in running order the first input of each of these layers, averaged over positions."""
         inputs: dict[nn.Module, Tensor] = {}
 

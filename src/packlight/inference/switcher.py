@@ -1,24 +1,28 @@
 """One loaded backbone that serves every task of a pack."""
 
 from collections import OrderedDict
+from threading import Lock
 
 import torch
 from torch import nn
 
-from packlight.networks.state import state_of
+from packlight.networks.state import caching_layers, forget, state_of
 from packlight.pack.records import Contents
+
+_SELECTING = Lock()  # One for all switchers, since a module that held its own could not be copied or saved.
 
 
 class TaskSwitcher(nn.Sequential):
     """A plain network whose weights `select` rewrites in place. Get one from `Pack.switcher`.
 
-    The pack's own tensors stay on the CPU, and a forward pass involves none of them. Do not call `select`
-    while another thread runs one.
+    The pack's own tensors stay on the CPU, and a forward pass involves none of them. Threads may call
+    `select` at once, and the last one wins. Threads that want different tasks need a `Pack.predictor`.
     """
 
     def __init__(self, last_network: nn.Module, contents: Contents) -> None:
         super().__init__(OrderedDict(last_network.named_children()))
         self._contents, self._record = contents, contents.tasks[-1]
+        self._whole = True  # False after a `select` that was interrupted.
         self.eval()
 
     @property
@@ -34,13 +38,17 @@ class TaskSwitcher(nn.Sequential):
     @torch.no_grad()
     def select(self, task: str) -> "TaskSwitcher":
         """Become the network of `task`. Returns itself."""
-        if task == self.task:
-            return self
-        record, head = self._contents.tasks[self._contents.number(task) - 1], self.get_submodule("head")
-        for key, tensor in state_of(self.get_submodule("backbone")).items():  # One at a time, for memory.
-            tensor.copy_(self._contents.seen_by(task, [key])[key])
-        for name, tensor in record.head.items():
-            setattr(head, name, nn.Parameter(tensor.to(getattr(head, name), copy=True)))
-        head.out_features = len(record.classes)  # type: ignore[assignment]
-        self._record = record
+        record = self._contents.tasks[self._contents.number(task) - 1]
+        backbone, head = self.get_submodule("backbone"), self.get_submodule("head")
+        with _SELECTING:
+            if self._whole and task == self.task:
+                return self
+            self._whole = False
+            for key, tensor in state_of(backbone).items():  # One at a time, for memory.
+                tensor.copy_(self._contents.seen_by(task, [key])[key])
+            forget(caching_layers(backbone))
+            for name, tensor in record.head.items():
+                setattr(head, name, nn.Parameter(tensor.to(getattr(head, name), copy=True)))
+            head.out_features = len(record.classes)  # type: ignore[assignment]
+            self._record, self._whole = record, True
         return self

@@ -1,6 +1,6 @@
 """A network's tensors by name, each tensor once."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -53,6 +53,19 @@ def call_with(network: nn.Module, places: dict[str, str], values: State, images:
     placed = {place: values[key] for place, key in places.items() if key in values}
     # functional_call's own tying fails to restore a layer that has two names.
     return functional_call(network, placed, (images,), tie_weights=False)
+
+
+def caching_layers(network: nn.Module) -> list[nn.Module]:
+    """Those that may keep, in eval mode, what they work out from their tensors, as LeViT's attention does."""
+    return [layer for layer in network.modules() if type(layer).train is not nn.Module.train]
+
+
+def forget(caching: Iterable[nn.Module]) -> None:
+    """Make `caching_layers` drop what they kept. They do so when training starts."""
+    for layer in caching:
+        training = layer.training
+        layer.train()
+        layer.train(training)
 
 
 @contextmanager

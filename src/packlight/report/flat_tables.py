@@ -33,7 +33,7 @@ def flat_tables(results: dict[str, Any]) -> dict[str, Table]:
 
 def mistaken_tasks(tasks: dict[str, dict[str, Any]]) -> Table:
     """How many of a task's images went to each other task, and what share of them, the largest first."""
-    rows = [
+    rows: list[list[Any]] = [
         [name, other, count, count / task["samples_without_task"]]
         for name, task in tasks.items()
         for other, count in task.get("mistaken_for", {}).items()
