@@ -23,6 +23,7 @@ bench: .venv/installed
 	$(BIN)/pip install -q -e ".[bench]"
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/inference.py
+	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/memory.py
 
 .venv/installed: pyproject.toml

@@ -3,6 +3,8 @@ seed_everything: 0
 model:
   class_path: packlight.PackNetTask
   init_args:
+    epochs: 8
+    retrain_epochs: 4
     prune_ratio: [0.5, 0.75, 0.75]
     norm: frozen
 data:

@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -28,7 +29,9 @@ from support import (
     results,
     write_images,
 )
+from torchvision.transforms.functional import to_tensor
 
+from packlight import load_pack
 from packlight.networks.backbones import BackboneSpec
 
 
@@ -129,6 +132,38 @@ def test_onnx_runs_any_batch_in_onnxruntime(name, capfd):
     assert json.loads(metadata["classes"]) == ["class 0", "class 1", "class 2"]
     assert json.loads(metadata["preprocess"])["size"] == 32
     assert b"site-packages" not in Path("out.onnx").read_bytes()
+
+
+def test_int8_is_a_quarter_of_the_size_and_reports_its_agreement(capfd, monkeypatch):
+    random_pack("pack", tasks=1, spec=BackboneSpec("convnet", {"widths": [64, 128, 128]}), kind="lowrank")
+    photos = write_images("photos", ("red", "green", "blue"), count=8, size=(8, 8))
+    assert cli("export", "pack", "--out", "int8.onnx", "--int8", photos) == 0
+    said = capfd.readouterr().err
+    assert re.fullmatch(r"Wrote .* MB, 2\d% of the float file. .* 100.0% of 12 images .*\n", said)
+    network, session = load_pack("pack").network("täsk 0"), onnxruntime.InferenceSession("int8.onnx")
+    assert Path("int8.onnx").stat().st_size < 0.3 * sum(one.nbytes for one in network.parameters())
+    batch = torch.stack([to_tensor(Image.open(path)) for path in photos.glob("*/*")])
+    expected = network(batch).detach().numpy()
+    (found,) = session.run(["logits"], {"images": batch.numpy()})
+    np.testing.assert_allclose(found, expected, atol=0.1 * np.abs(expected).max())
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == ["class 0", "class 1"]
+
+    labels = iter([np.arange(12), np.arange(12) % 9])
+    monkeypatch.setattr("packlight.inference.quantising._labels", lambda *_: next(labels))
+    assert cli("export", "pack", "--out", "int8.onnx", "--int8", photos) == 0
+    assert re.search(r"75.0% of 12 .*\nWarning: that agreement is poor", capfd.readouterr().err)
+
+
+def test_int8_refuses_wrong_arguments(capsys):
+    random_pack("pack", tasks=1)
+    export = ("export", "pack", "--int8", write_images("few", count=3), "--out")
+    assert "in .onnx" in refusal(capsys, *export, "out.safetensors")
+    assert "8 images or more, and found 6" in refusal(capsys, *export, "out.onnx")
+    assert "takes a folder" in refusal(capsys, *export, "out.onnx", "--int8", "absent")
+    for name in ("a", "b"):
+        Path(f"few/{name}.png").write_text("no image")
+    assert "cannot read few/" in refusal(capsys, *export, "out.onnx")
+    assert not Path("out.onnx").exists()
 
 
 def test_wrong_arguments(digits_run, capsys):

@@ -7,36 +7,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from colours import COLOURS, paint, train
 from PIL import Image
-from support import ON_A_BASE, ROOT, cli, fit, logits, pack_of, probe, refusal, results
+from support import ROOT, cli, fit, logits, pack_of, probe, refusal, results
 from torch import nn
 from torchvision.transforms.functional import to_tensor
 
 import packlight
 from packlight.inference.routing import CANDIDATES
 from packlight.report.flat_tables import flat_tables
-
-# Two tasks share a class name, and cool's teal is twin's cyan under another.
-COLOURS = {
-    "warm": {"red": (200, 30, 30), "other": (200, 150, 30)},
-    "cool": {"blue": (30, 30, 200), "other": (30, 200, 30), "teal": (30, 170, 170)},
-    "twin": {"cyan": (30, 170, 170), "grey": (110, 110, 110)},
-}
-
-
-def paint(root, colours, count, seed=0):
-    chance = np.random.default_rng([seed, *str(Path(root).parts[-2:]).encode()])
-    for name, colour in colours.items():
-        Path(root, name).mkdir(parents=True)
-        for index in range(count):
-            pixels = colour + chance.normal(0, 4, 3) + chance.normal(0, 12, (8, 8, 3))
-            Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(Path(root, name, f"{index}.png"))
-    return Path(root)
-
-
-def train(folder, images, tasks=COLOURS, **settings):
-    listed = [{"name": task, "root": str(images / task)} for task in tasks]
-    return fit(folder, {**ON_A_BASE, "model.epochs": 4, "data.tasks": listed, **settings})
 
 
 @pytest.fixture(scope="module")

@@ -18,6 +18,7 @@ TRAINING_COMMANDS = {
     "test": "score a checkpoint on the test images",
 }
 _HOMES = {"configs": "shipped", "report": "reports", "study": "studies", "evaluate": "evaluation"}
+_HOMES |= {"serve": "serving"}
 _HOMES |= dict.fromkeys(["remove", "extract", "rename", "merge"], "edits")
 _HOMES |= dict.fromkeys(["calibrate", "add-class"], "amendments")
 
@@ -89,6 +90,7 @@ def _parser() -> argparse.ArgumentParser:
             finds = name in ("predict", "evaluate")
             without = ". Without it, each image's task is found" if finds else ", if the pack has several"
             command.add_argument("--task", help=f"the task's name{without}")
+        if one_task or name == "serve":
             command.add_argument(
                 "--allow-import", action="store_true", help="let the pack import the factory that it names"
             )
@@ -98,7 +100,14 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("--json", action="store_true", help="print JSON in place of tables")
     predict = on_a_pack("predict", "print a JSON line with the labels of each image", True)
     predict.add_argument("paths", metavar="PATH", nargs="+", help="image files, or folders to search")
-    predict.add_argument("--top-k", type=int, default=5, help="how many labels to list (default: 5)")
+    serve = on_a_pack("serve", "answer HTTP requests for any of a pack's tasks, and show a page", False)
+    serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    serve.add_argument("--port", type=int, default=8000, help="0 takes any free port (default: 8000)")
+    serve.add_argument(
+        "--api-key", metavar="KEY", help="require it in the header X-API-Key (default: $PACKLIGHT_API_KEY)"
+    )
+    for command in (predict, serve):
+        command.add_argument("--top-k", type=int, default=5, help="how many labels to list (default: 5)")
     evaluate = on_a_pack("evaluate", "score a task or a whole pack on labelled images", True)
     evaluate.add_argument("path", metavar="PATH", help="a folder of class folders, or a table of labels")
     evaluate.add_argument("--json", action="store_true", help="print JSON in place of tables")
@@ -108,6 +117,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     for command in (predict, evaluate):
         command.add_argument("--batch-size", type=int, default=64, help="images in a batch (default: 64)")
+    for command in (predict, evaluate, serve):
         command.add_argument(
             "--known-rate",
             type=float,
@@ -118,7 +128,7 @@ def _parser() -> argparse.ArgumentParser:
     calibrate.add_argument("path", metavar="PATH", help="the task's training images: a folder or a table")
     add_class = on_a_pack("add-class", "add classes to a task, without its old images", True)
     add_class.add_argument("path", metavar="PATH", help="one class's folder, a folder of them, or a table")
-    for command in (predict, evaluate, calibrate, add_class):
+    for command in (predict, evaluate, serve, calibrate, add_class):
         command.add_argument("--device", default="cpu", help="a torch device, such as cuda (default: cpu)")
     remove = on_a_pack("remove", "write a pack without some tasks", False)
     extract = on_a_pack("extract", "write a pack with only some tasks", False)
@@ -140,6 +150,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     export = on_a_pack("export", "write one task as a dense network that needs no packlight", True)
     export.add_argument("--out", required=True, metavar="FILE", help="a .safetensors or .onnx file")
+    export.add_argument("--int8", metavar="IMAGES", help="quantise the ONNX file on this folder of images")
     summary = "write one HTML page for one run or many"
     report = commands.add_parser("report", help=summary, description=summary)
     report.add_argument("runs", metavar="RUN", nargs="+", help="run folders, or folders that hold runs")

@@ -3,6 +3,7 @@
 import json
 import sys
 from argparse import Namespace
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -12,10 +13,12 @@ from packlight.errors import PacklightError, listing, require
 from packlight.files import user_path
 from packlight.images.decoding import UnreadableImageError
 from packlight.images.listing import images_in
-from packlight.inference.export import export_task
+from packlight.inference.export import export_int8, export_task
 from packlight.inference.labelling import Labeller
 from packlight.inference.pack import Pack, load_pack
+from packlight.inference.quantising import POOR_AGREEMENT
 from packlight.inference.routing import KNOWN_RATE, statistics_of
+from packlight.pack.records import TaskRecord
 from packlight.report.inspection import as_text, describe
 
 
@@ -27,8 +30,22 @@ def inspect(options: Namespace) -> int:
 
 def export(options: Namespace) -> int:
     pack, task = pack_and_task(options)
-    export_task(pack, task, user_path(options.out))
-    print(f"Wrote task {task!r} to {options.out}", file=sys.stderr)
+    wrote = f"Wrote task {task!r} to {options.out}"
+    if options.int8 is None:
+        export_task(pack, task, user_path(options.out))
+        print(wrote, file=sys.stderr)
+        return 0
+    require(Path(as_given(options.int8)).is_dir(), f"--int8 takes a folder of images, not {options.int8}.")
+    small = export_int8(pack, task, user_path(options.out), _images_at(options.int8))
+    print(
+        f"{wrote}: {len(small.model) / 1e6:.1f} MB, {small.share:.0%} of the float file. It gives the float "
+        f"network's label for {small.agreement:.1%} of {small.checked} images that it was not calibrated on.",
+        file=sys.stderr,
+    )
+    if small.agreement < POOR_AGREEMENT:
+        print(
+            "Warning: that agreement is poor. Check its accuracy, or export without --int8.", file=sys.stderr
+        )
     return 0
 
 
@@ -54,13 +71,18 @@ def predict(options: Namespace) -> int:
 
 
 def labeller_for(pack: Pack, options: Namespace, top_k: int) -> Labeller:
-    rate = KNOWN_RATE if options.known_rate is None else options.known_rate
-    labeller = Labeller(pack, options.task, usable_device(options.device), top_k, rate)
+    rate = known_rate_for(options, [pack.task(options.task)] if options.task else pack.contents.tasks)
+    return Labeller(pack, options.task, usable_device(options.device), top_k, rate)
+
+
+def known_rate_for(options: Namespace, tasks: Iterable[TaskRecord]) -> float:
+    if options.known_rate is None:
+        return KNOWN_RATE
     require(
-        options.known_rate is None or statistics_of(pack.task(options.task or pack.tasks[0])),
+        any(map(statistics_of, tasks)),
         "--known-rate needs statistics, and this task has none. Add them with `packlight calibrate`.",
     )
-    return labeller
+    return options.known_rate
 
 
 def as_given(path: str) -> str:

@@ -35,6 +35,11 @@ class Answerer:
         self._tasks, self._reference, self._logits = tasks, reference, logits
         self._router = Router(list(tasks.values()))
 
+    @property
+    def finds_tasks(self) -> bool:
+        """Whether it can answer for an image that comes without a task."""
+        return len(self._tasks) == 1 or not self._router.undescribed
+
     def settled(self, task: str | None) -> str | None:
         """The task, which may be the only one. None is left if the image must decide, and can."""
         if task is None and len(self._tasks) > 1:
@@ -108,7 +113,15 @@ class Answerer:
             }
             for index, score in zip(best.tolist(), scores.softmax(0)[best].tolist(), strict=True)
         ]
-        return {**top[0], "task": classes[best[0]][0], "known": None, "distance": None, "top_k": top}
+        found = self._tasks[classes[best[0]][0]]
+        return {
+            **top[0],
+            "task": found.name,
+            "known": None,
+            "distance": None,
+            "top_k": top,
+            "seal": found.seal,
+        }
 
 
 def _batch(images: Sequence[Views], rows: Sequence[int], way: Preprocess) -> Tensor:

@@ -3,6 +3,7 @@
 import json
 import logging
 import warnings
+from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from packlight.errors import PacklightError, require
 from packlight.files import write_atomically
 from packlight.inference.pack import Pack
+from packlight.inference.quantising import Quantised, quantised, sample_images
 from packlight.networks.backbones import WITHOUT_BATCHNORM, BackboneSpec, build_network
 from packlight.networks.classifier import Pool
 from packlight.networks.state import State, snapshot
@@ -25,14 +27,31 @@ def export_task(pack: Pack, task: str, path: Path) -> None:
     """Write a task as `.safetensors` or `.onnx`, with its class names and preprocessing as metadata."""
     writers = {".safetensors": _safetensors, ".onnx": _onnx}
     require(path.suffix.lower() in writers, f"cannot export to {path.name}: end it in .safetensors or .onnx.")
+    _spare_packs(path)
+    write_atomically(path, writers[path.suffix.lower()](pack, task, _metadata(pack, task)))
+
+
+def export_int8(pack: Pack, task: str, path: Path, images: Sequence[str]) -> Quantised:
+    """Write a task as a quantised `.onnx`, calibrated and checked on these image files."""
+    require(path.suffix.lower() == ".onnx", f"--int8 writes ONNX, so end {path.name} in .onnx.")
+    _spare_packs(path)
+    sample = sample_images(images, pack.preprocess(task))
+    small = quantised(_onnx(pack, task, _metadata(pack, task)), sample)
+    write_atomically(path, small.model)
+    return small
+
+
+def _spare_packs(path: Path) -> None:
     require(not is_pack(path), f"{path} is a pack, and the export would overwrite it. Choose another name.")
-    metadata = {
+
+
+def _metadata(pack: Pack, task: str) -> dict[str, str]:
+    return {
         "task": task,
         "classes": json.dumps(pack.classes(task)),
         "preprocess": json.dumps(asdict(pack.preprocess(task))),
         "seal": pack.task(task).seal,
     }
-    write_atomically(path, writers[path.suffix.lower()](pack, task, metadata))
 
 
 def _safetensors(pack: Pack, task: str, metadata: dict[str, str]) -> bytes:

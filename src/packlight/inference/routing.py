@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from packlight.errors import listing, require
+from packlight.errors import PacklightError, listing
 from packlight.inference.class_statistics import ClassStatistics, Gaussians, directions
 from packlight.networks.classifier import Preprocess
 from packlight.pack.records import STATISTICS, TaskRecord
@@ -41,6 +41,7 @@ class Router:
         self._tasks = sorted(tasks, key=lambda task: task.name)
         self._statistics = {task.name: own for task in self._tasks if (own := statistics_of(task))}
         self.preprocesses = list(dict.fromkeys(task.preprocess for task in self._tasks))
+        self.undescribed = [task.name for task in self._tasks if not self.describes(task.name)]
 
     def describes(self, task: str) -> bool:
         return task in self._statistics
@@ -54,13 +55,13 @@ class Router:
         return statistics.nearest(directions(features)) / max(statistics.limit(rate), 1.0)
 
     def require_statistics(self) -> None:
-        lacking = [task.name for task in self._tasks if not self.describes(task.name)]
-        require(
-            not lacking,
-            f"the pack has several tasks, and lacks the statistics that would find {listing(lacking)}. "
-            f"Choose one with --task: {listing((task.name for task in self._tasks), 50)}. Or add each task's "
-            "statistics from its training images: packlight calibrate PACK --task NAME IMAGES --out PACK",
-        )
+        if self.undescribed:
+            raise PacklightError(
+                "the pack has several tasks, and lacks the statistics that would find "
+                f"{listing(self.undescribed)}. Choose one with --task: "
+                f"{listing((task.name for task in self._tasks), 50)}. Or add each task's statistics from its "
+                "training images: packlight calibrate PACK --task NAME IMAGES --out PACK"
+            )
 
     def candidates(self, features: Mapping[Preprocess, Tensor]) -> list[list[Candidate]]:
         """The likeliest tasks of each image, given its features under each of `preprocesses`."""

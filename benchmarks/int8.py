@@ -1,0 +1,39 @@
+"""Each task of a pack as float and as int8 ONNX: size and top-1. The images are those of domains.py."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from onnxruntime import InferenceSession
+from tabulate import tabulate
+
+from packlight import load_pack
+from packlight.data.labelled import read_labelled
+from packlight.images.listing import images_in
+from packlight.inference.export import export_int8, export_task
+from packlight.inference.pack import Pack
+from packlight.inference.quantising import as_input
+
+
+def measure(pack: Pack, task: str, root: Path, scratch: Path) -> list[float]:
+    files = [scratch / "float.onnx", scratch / "int8.onnx"]
+    export_task(pack, task, files[0])
+    small = export_int8(pack, task, files[1], images_in(root / "train"))
+    labels = read_labelled(root, pack.classes(task), "test").labels
+    images = as_input(list(labels), pack.preprocess(task))
+    truth = [pack.classes(task).index(name) for name in labels.values()]
+    found = [InferenceSession(file).run(None, {"images": images})[0].argmax(1) for file in files]
+    return [100 * share for share in (small.share, small.agreement, *np.equal(found, truth).mean(1))]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pack", type=load_pack)
+    parser.add_argument("--root", type=Path, required=True, help="holds TASK/{train,test}/CLASS")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        rows = {t: measure(options.pack, t, options.root / t, Path(folder)) for t in options.pack.tasks}
+    rows["mean"] = list(np.mean(list(rows.values()), axis=0))
+    columns = ["%", "size", "printed agreement", "float top-1", "int8 top-1"]
+    print(tabulate([[name, *row] for name, row in rows.items()], columns, "github", floatfmt=".1f"))

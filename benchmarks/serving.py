@@ -1,0 +1,172 @@
+"""The serving figures of docs/measurements.md: batches of mixed tasks, and the real server.
+
+Tasks have random low-rank factors and gains, at the default rank, and no statistics.
+"""
+
+import argparse
+import copy
+import gc
+import io
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from http.client import HTTPConnection
+from pathlib import Path
+
+import peft
+import torch
+from timing import DEVICE, alternate, header, row, seconds
+from torchvision.transforms.functional import to_pil_image
+from urllib3 import encode_multipart_formdata
+
+from packlight.adapters import LowRank
+from packlight.cli.hardware import keep_freed_memory
+from packlight.inference.pack import Pack, load_pack
+from packlight.networks.backbones import BackboneSpec, build_backbone, sized
+from packlight.networks.classifier import Preprocess
+from packlight.networks.state import state_of
+from packlight.pack.ledger import Ledger
+from packlight.pack.records import TaskRecord
+from packlight.pack.seal import seal_on_base
+from packlight.training.adapter_choice import default_rank
+
+NETWORKS = {"resnet18": (64, 60), "vit_small_patch16_224": (224, 8)}  # The image size, and the rounds.
+BATCH, CLIENTS, MANY = 32, 32, 1000
+
+
+def random_pack(name: str, size: int, count: int) -> tuple[Pack, int]:
+    """A pack of `count` tasks, and their rank."""
+    built = build_backbone(sized(BackboneSpec(name), size), size)
+    ledger = Ledger(built.spec, built.network)
+    ledger.keep_as_base()
+    rank = default_rank(state_of(built.network), ledger.weights(), built.features)
+    base, adapter, tasks = ledger.contents(), LowRank(ledger.weights(), rank), []
+    tables = set(adapter.leaves_alone(built.network))
+    gains = [key for key, own in built.network.named_parameters() if key in base.shared and own not in tables]
+    for number in range(count):
+        parts = {
+            "state": {key: base.shared[key] + 0.02 * torch.randn_like(base.shared[key]) for key in gains},
+            "lowrank": {
+                f"{key}/{side}": 0.02 * torch.randn_like(factor, dtype=torch.float16)
+                for key, down, up in adapter.factors()
+                for side, factor in (("down", down), ("up", up))
+            },
+        }
+        head = {"weight": torch.randn(10, built.features) / built.features**0.5, "bias": torch.zeros(10)}
+        task = TaskRecord(f"task{number}", list("0123456789"), Preprocess(size, size), head, parts)
+        tasks.append(replace(task, seal=seal_on_base(task, base.base_seal)))
+    return Pack(replace(base, tasks=tasks)), rank
+
+
+def first(pack: Pack, count: int) -> Pack:
+    return Pack(replace(pack.contents, tasks=pack.contents.tasks[:count]))
+
+
+def percentiles(measure: str, name: str, taken: list[float]) -> None:
+    median, worst = statistics.median(taken), statistics.quantiles(taken, n=100, method="inclusive")[-1]
+    print(
+        f"| {measure}, ms | {name} | {1e3 * median:.0f} | 99%: {1e3 * worst:.0f} | {len(taken)} |", flush=True
+    )
+
+
+def held_bytes() -> int:
+    gc.collect()
+    tensors = (one for one in gc.get_objects() if type(one) in (torch.Tensor, torch.nn.Parameter))
+    return sum({one.untyped_storage().data_ptr(): one.untyped_storage().nbytes() for one in tensors}.values())
+
+
+@torch.no_grad()
+def batches(pack: Pack, rank: int, name: str, rounds: int, folder: Path) -> None:
+    size, few = pack.preprocess("task0").size, first(pack, BATCH)
+    images = torch.rand(BATCH, 3, size, size, device=DEVICE).contiguous(memory_format=torch.channels_last)
+    network = pack.network("task0").to(DEVICE, memory_format=torch.channels_last)
+    plain, mixed = partial(network, images), partial(few.predictor(DEVICE).logits, images, few.tasks)
+    last = few.network(few.tasks[-1]).to(DEVICE)
+    torch.testing.assert_close(mixed()[-1], last(images[-1:])[0], atol=1e-3, rtol=0)
+    row("Mixed batch over the plain network", name, alternate(mixed, plain, rounds + 1)[1:])
+
+    layers = [f"backbone.{key.removesuffix('.weight')}" for key in pack.contents.weights]
+    peer = peft.get_peft_model(copy.deepcopy(network), peft.LoraConfig(r=rank, target_modules=layers))
+    for task in few.tasks:
+        peer.add_adapter(task, peft.LoraConfig(r=rank, target_modules=layers))
+    theirs = partial(peer.eval(), images, adapter_names=few.tasks)
+    row("PEFT's over the plain network", name, alternate(theirs, plain, rounds // 2 + 1)[1:])
+
+    pack.save(file := folder / "many.safetensors")
+    before, predictor = held_bytes(), load_pack(file).predictor(DEVICE)
+
+    def from_many() -> None:
+        predictor.logits(images, [f"task{number}" for number in torch.randperm(MANY)[:BATCH].tolist()])
+
+    row(f"From {MANY:,} tasks over from {BATCH}", name, alternate(from_many, mixed, rounds + 1)[1:])
+    percentiles(f"A batch from {MANY:,} tasks", name, [seconds(from_many) for _ in range(2 * rounds)])
+    held, stored = (held_bytes() - before) / 1e6, file.stat().st_size / 1e6
+    print(f"| Tensors held for {MANY:,} tasks, MB | {name} | {held:.0f} | the file: {stored:.0f} | 1 |")
+
+
+@contextmanager
+def running(pack: Pack, file: Path) -> Iterator[int]:
+    """The port of a server."""
+    pack.save(file)
+    command = [sys.executable, "-m", "packlight", "serve", str(file), "--port=0", f"--device={DEVICE}"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            yield next(int(port[1]) for line in server.stderr if (port := re.search(r"//.*:(\d+)$", line)))
+        finally:
+            server.terminate()
+
+
+def load(port: int, tasks: list[str], photo: bytes, clients: int, each: int, taken: list[float]) -> None:
+    """Every client sends its next request as soon as it has an answer."""
+    forms = [encode_multipart_formdata({"image": ("a.jpg", photo), "task": task}) for task in tasks]
+
+    def client(number: int) -> None:
+        with closing(HTTPConnection("127.0.0.1", port)) as connection:
+            for turn in range(each):
+                (body, kind), start = forms[(number + turn) % len(forms)], time.perf_counter()
+                connection.request("POST", "/predict", body, {"Content-Type": kind})
+                answer = connection.getresponse()
+                assert (answer.read(), answer.status)[1] == 200
+                taken.append(time.perf_counter() - start)
+
+    with ThreadPoolExecutor(clients) as pool:
+        list(pool.map(client, range(clients)))
+
+
+def servers(pack: Pack, name: str, rounds: int, folder: Path) -> None:
+    size, one, few = pack.preprocess("task0").size, first(pack, 1), first(pack, BATCH)
+    to_pil_image(torch.rand(3, size, size)).save(jpeg := io.BytesIO(), "JPEG")
+    photo, each, busy, idle = jpeg.getvalue(), max(rounds // 4, 2), list[float](), list[float]()
+    with running(one, folder / "one") as one_port, running(few, folder / "few") as few_port:
+        alone = partial(load, one_port, one.tasks, photo, CLIENTS, each, [])
+        mixed = partial(load, few_port, few.tasks, photo, CLIENTS, each, busy)
+        row(f"Requests a second, {BATCH} tasks over one", name, alternate(alone, mixed, 8)[1:])
+        row(f"Requests a second, {BATCH} tasks", name, [CLIENTS * each / seconds(mixed) for _ in range(3)])
+        load(few_port, few.tasks, photo, 1, 100, idle)
+    percentiles(f"A request among {CLIENTS} clients", name, busy)
+    percentiles("A request alone", name, idle)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
+    parser.add_argument("--only", choices=["batches", "servers"])
+    options = parser.parse_args()
+    keep_freed_memory()
+    header()
+    for name in options.networks:
+        size, rounds = NETWORKS[name]
+        pack, rank = random_pack(name, size, BATCH if options.only == "servers" else MANY)
+        with tempfile.TemporaryDirectory() as scratch:
+            if options.only != "servers":
+                batches(pack, rank, name, rounds, Path(scratch))
+            if options.only != "batches":
+                servers(pack, name, rounds, Path(scratch))

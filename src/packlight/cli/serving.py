@@ -1,0 +1,40 @@
+"""`serve`."""
+
+import os
+from argparse import Namespace
+from importlib.util import find_spec
+
+from packlight.cli.hardware import keep_freed_memory
+from packlight.cli.packs import known_rate_for, usable_device
+from packlight.errors import require
+from packlight.files import user_path
+from packlight.inference.answers import check_options
+from packlight.inference.pack import load_pack
+from packlight.inference.predictor import Predictor
+
+
+def serve(options: Namespace) -> int:
+    require(
+        find_spec("litserve") and find_spec("python_multipart"),
+        "serving needs the extra `serve`: pip install '/path/to/clone[serve]'",
+    )
+    from packlight.serving import server
+    from packlight.serving.api import PackAPI
+    from packlight.serving.live_pack import LivePack
+
+    key = os.environ.get("PACKLIGHT_API_KEY") if options.api_key is None else options.api_key
+    require(
+        key is None or (key and key.isascii() and key.isprintable() and key == key.strip()),
+        "an API key is printable ASCII, neither empty nor with spaces around it.",
+    )
+    device = usable_device(options.device)
+    keep_freed_memory()
+
+    def load() -> Predictor:
+        return load_pack(options.pack, options.allow_import).predictor(device)
+
+    pack = LivePack(user_path(options.pack), load)
+    rate = known_rate_for(options, pack.predictor.tasks.values())
+    check_options(options.top_k, rate)
+    server.serve(PackAPI(pack, key, options.top_k, rate), options.host, options.port)
+    return 0

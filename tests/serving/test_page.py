@@ -1,0 +1,76 @@
+"""The page in Chromium, at the size of a phone."""
+
+import base64
+import os
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from running_server import serving, wait_for
+from selenium import webdriver
+from selenium.webdriver.support.select import Select
+
+from packlight import load_pack
+
+MARKUP = "<img src=x onerror=alert(1)>&amp;" + "long" * 12
+DROP = """
+const transfer = new DataTransfer();
+transfer.items.add(new File([Uint8Array.from(atob(arguments[0]), (one) => one.charCodeAt(0))], arguments[1]));
+document.body.dispatchEvent(new DragEvent("drop", { dataTransfer: transfer, bubbles: true }));
+"""
+
+
+@pytest.fixture
+def browser():
+    driver = shutil.which("chromedriver")
+    if not driver:
+        pytest.skip("needs Chromium and its chromedriver")
+    options = webdriver.ChromeOptions()
+    for flag in ("headless", "disable-background-networking", "disable-component-update", "no-proxy-server"):
+        options.add_argument(f"--{flag}")
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        options.add_argument("--no-sandbox")  # Chromium does not start as root without it.
+    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")  # It is offline.
+    options.add_experimental_option("mobileEmulation", {"deviceMetrics": {"width": 360, "height": 740}})
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
+        yield chrome
+
+
+def test_photos_get_labels_and_names_stay_text(browser, pack, images, tmp_path):
+    def find(selector):
+        return browser.find_elements("css selector", selector)
+
+    def texts(selector):
+        return browser.execute_script(
+            "return [...document.querySelectorAll(arguments[0])].map((one) => one.textContent)", selector
+        )
+
+    load_pack(pack).renamed("cool", MARKUP).save("renamed")
+    Image.fromarray((np.indices((8, 8)).sum(0) % 2 * 255).astype(np.uint8)).save("board.png")
+    (tmp_path / "notes.png").write_text("no image")
+    photos = [images / "warm/val/red/0.png", tmp_path / "board.png", tmp_path / "notes.png"]
+    with serving("renamed", tmp_path, "--api-key", "sesame", "--known-rate", 0.999) as server:
+        browser.get(server.url)
+        wait_for(find("#key")[0].is_displayed)
+        find("#key")[0].send_keys("sesame\n")
+        wait_for(lambda: texts("option") == ["Find the task", "warm", MARKUP])
+        find("#photos")[0].send_keys("\n".join(map(str, photos)))
+        blue = base64.b64encode((images / "cool/train/blue/0.png").read_bytes()).decode()
+        browser.execute_script(DROP, blue, MARKUP)
+        wait_for(lambda: len(texts("h2")) == 4 and "…" not in texts("h2"))
+        assert texts("h2") == ["blue", "red", "None of these", "No answer"]
+        assert (texts(".file")[0], texts(".task")[:2]) == (MARKUP, [f"Task: {MARKUP}", "Task: warm"])
+        assert "not a JPEG" in texts("article .problem")[3]
+        score = load_pack(pack, allow_import=True).predictor().predict(photos[:1])[0]["score"]
+        assert float(texts("article:nth-child(2) li span")[0][:-1]) == pytest.approx(100 * score, abs=0.1)
+        assert [one.get_property("naturalWidth") for one in find("img")] == [8, 8, 8, 0]
+        assert browser.execute_script("return document.documentElement.scrollWidth") == 360
+
+        Select(find("#task")[0]).select_by_visible_text("warm")
+        wait_for(lambda: texts(".task")[0] == "Nearest task: warm")
+        assert texts("h2")[0] == "None of these"
+        loaded = browser.execute_script(
+            "return performance.getEntriesByType('resource').map((one) => one.name)"
+        )
+        assert loaded and all(name.startswith(server.url) for name in loaded)
