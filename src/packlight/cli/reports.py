@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from packlight.errors import require
 from packlight.files import user_path, write_atomically
-from packlight.report.cells import cells
+from packlight.report.cells import any_text, cells
 from packlight.report.page import render_page
 from packlight.report.runs import Run, load_runs
 from packlight.report.tables import methods_table
@@ -24,6 +24,7 @@ def check_page_name(flag: str, name: str) -> None:
     require(name.lower().endswith((".html", ".htm")), f"{flag} must end in .html, and is {name}.")
 
 
+@any_text()
 def write_report(runs: Sequence[Run], out: str) -> None:
     """Write the page, and print its first table."""
     write_atomically(user_path(out), render_page(runs))

@@ -60,3 +60,8 @@ def _column(name: str, values: Any) -> list[str]:
 
 def _texts(title: str, values: Any, show: Callable[[Any], str]) -> list[str]:
     return [printable(title), *("" if pd.isna(value) else printable(show(value)) for value in values)]
+
+
+def any_text() -> Any:
+    """A context, or a decorator, in which pandas holds undecodable file names. With pyarrow it would not."""
+    return pd.option_context("mode.string_storage", "python")

@@ -7,12 +7,14 @@ import pandas as pd
 
 from packlight.images.decoding import UnreadableImageError, open_image
 from packlight.inference.evaluation import Evaluation, Mistake
+from packlight.report.cells import any_text
 from packlight.report.page import render_template
 
 _MOST_THUMBNAILS, _MOST_LISTED = 60, 2000
 _THUMBNAIL_SIDE = 192
 
 
+@any_text()
 def render_evaluation(evaluation: Evaluation, task: str, source: str) -> str:
     """The page for a task's scores on the images that `source` describes."""
     totals = {key: getattr(evaluation, key) for key in ("top1", "top5", "ece", "samples")}

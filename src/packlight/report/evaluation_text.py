@@ -7,11 +7,13 @@ import pandas as pd
 
 from packlight.inference.evaluation import Evaluation
 from packlight.report import by_class
+from packlight.report.cells import any_text
 from packlight.report.text import table
 
 _MOST_CLASSES, _MOST_ROWS, _LARGEST_MATRIX = 20, 10, 10
 
 
+@any_text()
 def as_text(evaluation: Evaluation) -> str:
     """The totals, the classes, their confusion and the mistakes."""
     confusion = evaluation.confusion
