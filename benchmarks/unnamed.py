@@ -76,9 +76,16 @@ class Trial:
             [(line["task"], line["label"]) == right for line, right in zip(lines, truth, strict=True)]
         )
 
-    def calibration_error(self, task: str, lines: Lines) -> float:
-        bins = calibration_bins(np.array([line["score"] for line in lines]), self.hits(task, lines))
-        return sum(one.samples * abs(one.score - one.top1) for one in bins) / len(lines)
+
+def calibration_error(lines: Lines, hits: np.ndarray) -> float:
+    bins = calibration_bins(np.array([line["score"] for line in lines]), hits)
+    return sum(one.samples * abs(one.score - one.top1) for one in bins) / len(lines)
+
+
+def sampling_error(lines: Lines) -> float:
+    """The error that so few images would show if every score were exactly its label's chance to be right."""
+    draws = np.random.default_rng(0).random((200, len(lines))) < [line["score"] for line in lines]
+    return fmean(calibration_error(lines, hits) for hits in draws)
 
 
 def accuracy(trial: Trial, task: str) -> dict[str, float]:
@@ -87,8 +94,9 @@ def accuracy(trial: Trial, task: str) -> dict[str, float]:
         "named": trial.hits(task, named).mean(),
         "unnamed": trial.hits(task, unnamed).mean(),
         "known, named": fmean(line["known"] for line in named),
-        "ECE": trial.calibration_error(task, named),
-        "ECE, no temperature": trial.calibration_error(task, trial.plain_lines(task, task)),
+        "ECE": calibration_error(named, trial.hits(task, named)),
+        "ECE if exact": sampling_error(named),
+        "ECE, no temperature": calibration_error(trial.plain_lines(task, task), trial.hits(task, named)),
     }
 
 

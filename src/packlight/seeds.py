@@ -1,9 +1,11 @@
 """Random streams that depend on what they are for, and not on what ran before."""
 
 import hashlib
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 
@@ -23,3 +25,17 @@ def seeded(*key: object) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(*key))
         yield
+
+
+@contextmanager
+def seeded_everywhere(*key: object) -> Iterator[None]:
+    """Like `seeded`, for a user's code, which may draw from Python's and NumPy's generators too."""
+    before = random.getstate(), np.random.get_state()
+    random.seed(derive_seed(*key))
+    np.random.seed(derive_seed(*key) % 2**32)
+    try:
+        with seeded(*key):
+            yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])

@@ -96,7 +96,9 @@ def test_the_scores_are_those_of_the_run_and_of_scikit_learn(home, scored):
     labels = np.array([CLASSES.index(file.parent.name) for file in files])
     pixels = torch.tensor(np.stack([Image.open(file).convert("RGB") for file in files]))
     with torch.no_grad():
-        scores = pack_of(home / "run").network("digits")(pixels.permute(0, 3, 1, 2) / 255).softmax(1)
+        pack = pack_of(home / "run")
+        temperature = pack.task("digits").parts["statistics"]["temperature"]
+        scores = (pack.network("digits")(pixels.permute(0, 3, 1, 2) / 255) / temperature).softmax(1)
     predicted = scores.argmax(1).numpy()
     assert found["top1"] == metrics.accuracy_score(labels, predicted)
     assert found["top5"] == metrics.top_k_accuracy_score(labels, scores, k=5)
@@ -205,7 +207,7 @@ def test_wrong_input_is_named(pack, capsys):
 
     assert "no folder or table" in refused("nowhere")
     Path("empty").mkdir()
-    assert "holds no class folders" in refused("empty")
+    assert "no labelled images" in refused("empty")
     Path("empty/six").mkdir()
     assert "no labelled images" in refused("empty")
     assert "no labelled images" in refused(write_table([]))
@@ -217,7 +219,7 @@ def test_wrong_input_is_named(pack, capsys):
     assert "--batch-size" in refused("images", "--batch-size", 0)
     assert "cannot use the device" in refused("images", "--device", "abacus")
     shutil.copytree("images/val/six", "images/test")
-    assert "Choose 'train', 'val' with --split" in refused("images")
+    assert "has no test split" in refused("images", "--split", "test")
     write_images("images/val", ["Six", "owl"], 1)
     assert "images of 'Six', 'owl', and the task has no such class" in refused("images/val")
     assert "images of 'owl'" in refused(write_table([("a.png", "owl", "test")]))
@@ -227,7 +229,7 @@ def test_a_thousand_classes_and_many_mistakes_stay_small():
     classes, random = [f"class {number}" for number in range(1000)], np.random.default_rng(0)
     labels = {f"{number}.png": classes[number % 1000] for number in range(10_000)}
     guesses = [
-        {"path": path, "label": classes[guess], "score": 0.5, "top_k": []}
+        {"path": path, "label": classes[guess], "score": 0.5, "top_k": [], "task": "t", "known": None}
         for path, guess in zip(labels, random.integers(0, 1000, len(labels)), strict=True)
     ]
     evaluation = score_predictions(guesses, labels, classes)

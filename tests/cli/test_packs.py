@@ -92,7 +92,8 @@ def test_predict_uses_the_tasks_preprocessing_and_goes_on_past_bad_files(capsys)
     (line,), _ = printed(capsys)
     square = Image.open("images/y/0.png").resize((10, 10), Image.Resampling.BILINEAR, box=(5, 0, 25, 20))
     pixels = torch.tensor(np.asarray(square)[1:9, 1:9]).permute(2, 0, 1)[None] / 255
-    expected = dict(zip("xyz", pack_of("run").network("t")(pixels).softmax(1)[0].tolist(), strict=True))
+    logits = pack_of("run").network("t")(pixels) / pack_of("run").task("t").parts["statistics"]["temperature"]
+    expected = dict(zip("xyz", logits.softmax(1)[0].tolist(), strict=True))
     assert {entry["label"]: entry["score"] for entry in line["top_k"]} == pytest.approx(expected, abs=1e-6)
 
 
@@ -169,7 +170,7 @@ def test_int8_refuses_wrong_arguments(capsys):
 def test_wrong_arguments(digits_run, capsys):
     pack = shutil.copy(digits_run / "pack.safetensors", ".")
     assert "It has 'a', 'b', 'c'" in refusal(capsys, "predict", pack, "--task", "z", "x.png")
-    assert "Choose one with --task" in refusal(capsys, "predict", pack, "x.png")
+    assert "Choose one with --task" in refusal(capsys, "export", pack, "--out", "a.onnx")
     assert "cannot use the device" in refusal(
         capsys, "predict", pack, "--task", "a", "--device", "abacus", "x.png"
     )

@@ -8,7 +8,7 @@ from PIL import Image, ImageFilter
 from support import write_images
 
 from packlight.data import store
-from packlight.data.folders import read_folder
+from packlight.data.own_images import read_folder
 from packlight.images.augment import random_crop, random_flip
 from packlight.images.decoding import Region, open_image, square_pixels
 from packlight.networks.classifier import Preprocess

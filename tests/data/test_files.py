@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from support import fit, fit_args, pack_bytes, refusal, results, write_images
+from support import ROOT, fit, fit_args, pack_bytes, refusal, results, write_images
 
 from packlight.data import store
 from packlight.data.tasks import TaskSpec, select_tasks
@@ -27,7 +27,7 @@ SIDEWAYS[0x0112] = 6
 @pytest.mark.parametrize(
     ("image", "options", "clean"),
     [
-        *[(RGB, {"format": kind}, RGB) for kind in ("PNG", "BMP", "GIF", "TIFF")],
+        *[(RGB, {"format": kind}, RGB) for kind in ("PNG", "BMP", "GIF", "TIFF", "JPEG2000", "TGA", "QOI")],
         (RGB, {"format": "WEBP", "lossless": True}, RGB),
         (RGB, {"format": "JPEG", "quality": 100, "subsampling": 0}, RGB),
         (GREY, {"format": "PNG"}, GREY),
@@ -54,6 +54,18 @@ def test_every_format_and_mode_under_a_wrong_extension(image, options, clean):
     image.save("image.GIF", **options)
     difference = np.asarray(open_image("image.GIF")).astype(int) - np.asarray(clean.convert("RGB"))
     assert abs(difference).max() <= (2 if options["format"] == "JPEG" else 0)
+
+
+def test_phone_formats():
+    RGB.save("image.avif", quality=100, subsampling="4:4:4")
+    for file in ("image.avif", str(ROOT / "tests/data/colours.heic")):
+        assert abs(np.asarray(open_image(file)).astype(int) - COLOURS).mean() < 3
+
+
+def test_no_other_program_is_started_to_decode():
+    RGB.save("image.png", "EPS")
+    with pytest.raises(UnreadableImageError, match="not a JPEG"):
+        open_image("image.png")
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
@@ -131,7 +143,6 @@ def test_classes_may_be_called_train_and_test():
         (lambda root: write_images(root / "valid", CLASSES), "name the same split"),
         (lambda root: shutil.rmtree(root / "train"), "no train folder"),
         (lambda root: (root / "train/gone").symlink_to("nowhere"), "link to nothing"),
-        (lambda root: write_images(root, ["test"]), "test holds no class folders"),
     ],
 )
 def test_a_faulty_folder_is_answered_with_its_cause(spoil, cause):
@@ -197,13 +208,13 @@ def test_a_csv_gives_the_task_of_the_folder(text):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"a.png,cat\n", "no header"),
+        (b"a.png\n", "no column of labels"),
         (b"path,label\n", "no training images"),
-        (b"path,label\na.png,cat\nb.png,\n", "line 3: the label is empty"),
+        (b"path,label\na.png,cat\n,dog\n", "line 3: the path is empty"),
         (b"path,label\na.png,cat, tabby\n", "line 2: more cells"),
         (b"path,label\na.png,cat\na.png,dog\n", "line 3: line 2 has this image"),
         (b"path,label\na.png,cat\nb.png,Cat\n", "'Cat' and 'cat'"),
-        (b"path,label,split\na.png,cat,dev\n", "line 2: the split is 'dev'"),
+        (b"path,label,split\na.png,cat,2\n", "line 2: the split is '2'"),
         (b"path,label,split\na.png,cat,train\nb.png,dog,val\n", "no training images of 'dog'"),
         (b"file,image,label\na.png,b.png,cat\n", "could each be the path"),
         ("path,label\na.png,café\n".encode("cp1252"), "CSV UTF-8"),

@@ -4,8 +4,10 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+from packlight.cli.evaluation import noted
 from packlight.cli.packs import as_given, pack_and_task, usable_device
 from packlight.data.labelled import read_training_images
+from packlight.data.layouts.reading import Choices
 from packlight.errors import listing, require
 from packlight.images.listing import composed
 from packlight.inference.amending import with_classes, with_statistics
@@ -13,7 +15,7 @@ from packlight.inference.amending import with_classes, with_statistics
 
 def calibrate(options: Namespace) -> int:
     (pack, task), device = pack_and_task(options), usable_device(options.device)
-    images = read_training_images(Path(as_given(options.path)), pack.classes(task))
+    images = _images(options, pack.classes(task))
     with_statistics(pack, task, images, device).save(options.out)
     print(f"Wrote {options.out}, in which task {task!r} has statistics", file=sys.stderr)
     return 0
@@ -21,7 +23,7 @@ def calibrate(options: Namespace) -> int:
 
 def add_class(options: Namespace) -> int:
     (pack, task), device = pack_and_task(options), usable_device(options.device)
-    images, old = read_training_images(Path(as_given(options.path))), set(map(composed, pack.classes(task)))
+    images, old = _images(options, None), set(map(composed, pack.classes(task)))
     taken = [name for name in images if name in old]
     require(
         not taken,
@@ -31,3 +33,11 @@ def add_class(options: Namespace) -> int:
     with_classes(pack, task, images, device).save(options.out)
     print(f"Wrote {options.out}, in which task {task!r} also has {listing(images)}", file=sys.stderr)
     return 0
+
+
+def _images(options: Namespace, classes: list[str] | None) -> dict[str, list[str]]:
+    found = noted(read_training_images(Path(as_given(options.path)), classes, Choices.of(options)))
+    by_class: dict[str, list[str]] = {}
+    for path, name in found.labels.items():
+        by_class.setdefault(name, []).append(path)
+    return by_class

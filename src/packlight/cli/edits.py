@@ -4,25 +4,25 @@ import sys
 from argparse import Namespace
 
 from packlight.errors import listing
-from packlight.inference.pack import Pack, load_pack
+from packlight.inference.pack import Pack, open_pack
 from packlight.inference.pack import merge as merge_packs
 
 
 def remove(options: Namespace) -> int:
-    return _save(load_pack(options.pack).without(*options.task), options.out)
+    return _save(open_pack(options.pack).without(*options.task), options.out)
 
 
 def extract(options: Namespace) -> int:
-    pack = load_pack(options.pack).only(*options.task)
+    pack = open_pack(options.pack).only(*options.task)
     return _save(pack.without_base() if options.without_base else pack, options.out)
 
 
 def rename(options: Namespace) -> int:
-    return _save(load_pack(options.pack).renamed(options.task, options.to), options.out)
+    return _save(open_pack(options.pack).renamed(options.task, options.to), options.out)
 
 
 def merge(options: Namespace) -> int:
-    return _save(merge_packs(map(load_pack, options.packs), options.replace), options.out)
+    return _save(merge_packs(map(open_pack, options.packs), options.replace), options.out)
 
 
 def _save(pack: Pack, out: str) -> int:

@@ -11,7 +11,8 @@ from tqdm import tqdm
 
 from packlight.cli.packs import as_given, labeller_for
 from packlight.cli.reports import check_page_name
-from packlight.data.labelled import read_labelled
+from packlight.data.labelled import Labelled, read_labelled
+from packlight.data.layouts.reading import Choices
 from packlight.errors import require
 from packlight.files import user_path, write_atomically
 from packlight.images.decoding import UnreadableImageError
@@ -34,7 +35,7 @@ def evaluate(options: Namespace) -> int:
     classes = list(
         dict.fromkeys(name for one in (pack.tasks if task is None else [task]) for name in pack.classes(one))
     )
-    labels, split = read_labelled(path, classes, options.split)
+    labels, split, _ = noted(read_labelled(path, classes, options.split, Choices.of(options)))
     source = f"the {split} split of {path}" if split else str(path)
     print(
         f"Scoring {'all tasks' if task is None else f'task {task!r}'} on {printable(source)}", file=sys.stderr
@@ -52,6 +53,12 @@ def evaluate(options: Namespace) -> int:
     failures = len(evaluation.unreadable)
     require(not failures, f"{failures} image(s) could not be read. The others are scored.")
     return 0
+
+
+def noted(found: Labelled) -> Labelled:
+    for note in found.notes:
+        print(f"Note: {printable(note)}", file=sys.stderr)
+    return found
 
 
 def _predictions(

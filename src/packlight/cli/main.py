@@ -18,9 +18,15 @@ TRAINING_COMMANDS = {
     "test": "score a checkpoint on the test images",
 }
 _HOMES = {"configs": "shipped", "report": "reports", "study": "studies", "evaluate": "evaluation"}
-_HOMES |= {"serve": "serving"}
+_HOMES |= {"serve": "serving", "check": "checking"}
 _HOMES |= dict.fromkeys(["remove", "extract", "rename", "merge"], "edits")
 _HOMES |= dict.fromkeys(["calibrate", "add-class"], "amendments")
+_READING = {
+    "layout": "classes, splits, splits_in_classes, inner_classes or file_names",
+    "images": "only the images in this folder, or that match this pattern",
+    "table": "the table within PATH that has the labels",
+    **{f"{role}-column": f"the table's column of {role}s" for role in ("path", "label", "split")},
+}
 
 
 def main(argv: Sequence[str]) -> int:
@@ -32,10 +38,11 @@ def main(argv: Sequence[str]) -> int:
             from packlight.cli.training import train
 
             return train(argv[0], list(argv[1:]))
-        parser = _parser()
+        # After `check --config`, a bare word is the value of one of fit's flags.
+        parser = _parser(with_paths=not any(arg.partition("=")[0] == "--config" for arg in argv))
         options, unknown = parser.parse_known_args(argv)
         options.fit_args = unknown
-        if options.fit_args and options.command != "study":
+        if options.fit_args and not (options.command == "study" or getattr(options, "config", None)):
             parser.error(f"unrecognized arguments: {' '.join(options.fit_args)}")
         module = import_module(f"packlight.cli.{_HOMES.get(options.command, 'packs')}")
         status = getattr(module, options.command.replace("-", "_"))(options)
@@ -73,7 +80,7 @@ def _fail(message: str) -> int:
     return 1
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(with_paths: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="packlight",
         description="Pack many image tasks into one network without changing any earlier task.",
@@ -130,6 +137,20 @@ def _parser() -> argparse.ArgumentParser:
     add_class.add_argument("path", metavar="PATH", help="one class's folder, a folder of them, or a table")
     for command in (predict, evaluate, serve, calibrate, add_class):
         command.add_argument("--device", default="cpu", help="a torch device, such as cuda (default: cpu)")
+    summary = "show the layout, classes, counts and faults of some images, without training"
+    check = commands.add_parser("check", help=summary, description=summary, allow_abbrev=False)
+    if with_paths:
+        check.add_argument(
+            "paths", metavar="PATH", nargs="*", help="a folder, table or archive for each task"
+        )
+    check.add_argument(
+        "--config", action="append", default=[], help="check a config's tasks; it takes fit's flags"
+    )
+    check.add_argument("--json", action="store_true", help="print JSON in place of text")
+    for command in (check, evaluate, calibrate, add_class):
+        reading = command.add_argument_group("to choose between readings of PATH")
+        for name, text in _READING.items():
+            reading.add_argument(f"--{name}", help=text)
     remove = on_a_pack("remove", "write a pack without some tasks", False)
     extract = on_a_pack("extract", "write a pack with only some tasks", False)
     for command in (remove, extract):

@@ -15,7 +15,7 @@ from packlight.images.decoding import UnreadableImageError
 from packlight.images.listing import images_in
 from packlight.inference.export import export_int8, export_task
 from packlight.inference.labelling import Labeller
-from packlight.inference.pack import Pack, load_pack
+from packlight.inference.pack import Pack, load_pack, open_pack
 from packlight.inference.quantising import POOR_AGREEMENT
 from packlight.inference.routing import KNOWN_RATE, statistics_of
 from packlight.pack.records import TaskRecord
@@ -23,7 +23,7 @@ from packlight.report.inspection import as_text, describe
 
 
 def inspect(options: Namespace) -> int:
-    found = describe(load_pack(options.pack), user_path(options.pack).stat().st_size)
+    found = describe(open_pack(options.pack), user_path(options.pack).stat().st_size)
     print(json.dumps(found, indent=2) if options.json else as_text(found))
     return 0
 

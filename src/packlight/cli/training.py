@@ -29,6 +29,7 @@ from packlight.cli.yaml_text import keep_text_in_jsonargparse
 from packlight.data.datamodule import TaskData
 from packlight.errors import PacklightError, require
 from packlight.files import user_path
+from packlight.report.data_text import as_text
 from packlight.training.callbacks.locking import locked
 from packlight.training.callbacks.phase_bar import PhaseBar
 from packlight.training.checkpoint import read_checkpoint
@@ -78,6 +79,12 @@ def check_job(args: list[str], placement: Placement) -> tuple[dict[str, Any], li
     return config, tasks
 
 
+def data_for(args: list[str]) -> TaskData:
+    """The data of a fit with these arguments."""
+    with _quiet_and_clear():
+        return TrainingCLI("fit", inline_configs(split_flags(args))).datamodule
+
+
 def _fit_side_by_side(args: list[str], placement: Placement) -> None:
     cli = TrainingCLI("fit", inline_configs(args), placement)
     require(not cli.checkpoint, "jobs have their own checkpoints. Repeat the command without --ckpt_path.")
@@ -85,6 +92,7 @@ def _fit_side_by_side(args: list[str], placement: Placement) -> None:
     placement.check_folder(cli.folder)
     task_jobs.check_available(cli.folder)
     cli.model.prepare(cli.trainer, cli.datamodule, "fit")
+    cli.show_data()
     plan, folder, was_named = TaskPlan.of(cli.model, cli.trainer), cli.folder, cli.folder_was_named
     del cli
     gc.collect()
@@ -182,6 +190,9 @@ class TrainingCLI(LightningCLI):
             kwargs["check_val_every_n_epoch"] = 1
         return super().instantiate_trainer(callbacks=callbacks, **kwargs)
 
+    def show_data(self) -> None:
+        print(as_text(self.datamodule.described()), end="\n\n", flush=True)
+
     def run(self) -> None:
         """Find every fault while there is still one process, and only then write or start other ranks."""
         fits, model, trainer = self.command == "fit", self.model, self.trainer
@@ -193,6 +204,8 @@ class TrainingCLI(LightningCLI):
         model.prepare(trainer, self.datamodule, self.command)
         if self.saved:
             model.check_checkpoint(self.saved, resuming=fits)
+        if writes:
+            self.show_data()
         self.saved = None  # It is large, and the trainer reads its own.
         arguments = {"datamodule": self.datamodule, "ckpt_path": self.checkpoint, "weights_only": True}
         model.folder_lock.held_outside = True

@@ -22,6 +22,7 @@ _TEXT_KEYS = {
     "default_root_dir",
     "pack",
     "teacher",
+    *("images", "table", "path_column", "label_column", "split_column"),
 }
 _STRING = "tag:yaml.org,2002:str"
 # What YAML refuses or reads as a line break. Lone surrogates stand for the bytes of undecodable file names.

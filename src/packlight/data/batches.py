@@ -13,9 +13,11 @@ from torch.utils.data import DataLoader, Dataset
 
 from packlight.data.store import Store
 from packlight.images.augment import centre_crop, random_crop, random_flip, random_resized_crop
-from packlight.images.decoding import UnreadableImageError, open_image
+from packlight.images.decoding import UnreadableImageError, filter_of, open_image
+from packlight.images.transforms import Transforms
 from packlight.seeds import generator
 
+Augment = Sequence[str | Transforms]
 PADDING = -1  # The label of an image that only evens out the ranks' shards, and is not scored.
 
 
@@ -46,7 +48,7 @@ class _Part:
     store: Store
     indices: Tensor
     labels: Tensor
-    augment: Sequence[str] = ()
+    augment: Augment = ()
     key: tuple[object, ...] = ()
 
     def pixels(self) -> Tensor:
@@ -54,13 +56,20 @@ class _Part:
         if "resized_crop" in self.augment:
             images = (open_image(item, 2 * size) for item in self.store.samples.items[self.indices.numpy()])
             pixels = torch.from_numpy(
-                np.stack([random_resized_crop(image, size, random) for image in images])
+                np.stack(
+                    [
+                        random_resized_crop(image, size, random, filter_of(self.store.preprocess))
+                        for image in images
+                    ]
+                )
             )
         elif "crop" in self.augment:
             pixels = random_crop(self.store.pixels(self.indices), size, random)
         else:
-            pixels = centre_crop(self.store.pixels(self.indices), size)
-        return random_flip(pixels, random) if "flip" in self.augment else pixels
+            pixels = self.store.pixels(self.indices)
+        pixels = random_flip(pixels, random) if "flip" in self.augment else pixels
+        own = next((step for step in self.augment if isinstance(step, Transforms)), None)
+        return own(pixels, self.key) if own and len(pixels) else centre_crop(pixels, size)
 
 
 Plan = list[_Part]
@@ -114,7 +123,7 @@ class _Loading(Dataset[Any]):
 
 
 def plan_training(
-    tasks: Mapping[str, tuple[Store, Sequence[str]]], batch_size: int, shard: Shard, key: tuple[object, ...]
+    tasks: Mapping[str, tuple[Store, Augment]], batch_size: int, shard: Shard, key: tuple[object, ...]
 ) -> list[Plan]:
     """One shuffled pass over these tasks' stores, each with its augmentation.
 

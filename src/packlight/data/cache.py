@@ -19,6 +19,10 @@ from packlight.files import write_atomically
 _VERSION = 1  # Raise it when decoding changes.
 
 
+def cache_folder() -> Path:
+    return user_cache_path("packlight", appauthor=False)
+
+
 class CacheEntry:
     """The files of these very images, unchanged, decoded in this way."""
 
@@ -26,10 +30,10 @@ class CacheEntry:
         digest = hashlib.sha256(ascii((_VERSION, way)).encode())
         for item in samples.items:
             digest.update(ascii(item).encode())
-            with suppress(OSError):
+            with suppress(OSError, TypeError):  # The text of an image that is no file has its hash.
                 status = Path(item).stat()
                 digest.update(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode())
-        folder = user_cache_path("packlight", appauthor=False)
+        folder = cache_folder()
         self.pixels, self._faults = (folder / f"{digest.hexdigest()}.{end}" for end in ("pixels", "json"))
 
     def faults(self) -> dict[int, str] | None:
@@ -49,7 +53,7 @@ class CacheEntry:
         """Whether the cache would stay within `limit` bytes, and take at most half of the free space."""
         try:
             self.pixels.parent.mkdir(parents=True, exist_ok=True)
-            used = sum(file.stat().st_size for file in self.pixels.parent.rglob("*"))
+            used = sum(file.stat().st_size for file in self.pixels.parent.glob("*.pixels"))
         except OSError:
             return False
         free = shutil.disk_usage(self.pixels.parent).free

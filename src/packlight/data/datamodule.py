@@ -4,13 +4,14 @@ import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, get_args
 
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from torch import Tensor
 
 from packlight.data.batches import (
+    Augment,
     Batch,
     Batches,
     Plan,
@@ -20,11 +21,21 @@ from packlight.data.batches import (
     plan_steps,
     plan_training,
 )
+from packlight.data.checks import describe
 from packlight.data.fingerprint import fingerprint
 from packlight.data.store import Store, open_store
-from packlight.data.tasks import HELD_SPLIT, Augmentation, Selection, TaskSpec, in_order, select_tasks
+from packlight.data.tasks import (
+    HELD_SPLIT,
+    Augmentation,
+    Selection,
+    TaskSpec,
+    as_spec,
+    in_order,
+    select_tasks,
+)
 from packlight.errors import PacklightError, listing, refuse_empty, require
 from packlight.images.augment import centre_crop
+from packlight.images.transforms import Transforms
 from packlight.networks.classifier import Preprocess, as_floats
 
 log = logging.getLogger(__name__)
@@ -63,7 +74,7 @@ class Task:
 
     images: Selection
     preprocess: Preprocess
-    augment: list[Augmentation]
+    augment: Augment
     stores: dict[str, Store] = field(default_factory=dict)
     on_demand: set[str] = field(default_factory=set)  # Splits that are in memory only while they are used.
     fingerprint: str = ""
@@ -87,7 +98,7 @@ class TaskData(LightningDataModule):
         root: str | None = None,
         image_size: int | None = None,
         resize: int | None = None,
-        keep_aspect: bool = False,
+        keep_aspect: bool | None = None,
         batch_size: int | None = None,
         augment: list[Augmentation] | None = None,
         holdout: float | None = None,
@@ -106,12 +117,13 @@ class TaskData(LightningDataModule):
             root: The folder that tasks' roots are relative to, and the root of a task that names none.
             image_size: The side of the network's input. Null is that of the pack or of the pretrained
                 weights, and else 32.
-            resize: Scale images to this side before cropping them to image_size. Null is image_size.
+            resize: Scale images to this side before cropping them to image_size. If this and keep_aspect are
+                null, pretrained weights at their own size bring their own crop. Otherwise null is image_size.
             keep_aspect: Take an image's central square, in place of squeezing all of it into one.
             batch_size: The most images in a batch, on each device. Null is 64. On a base, a task trains
                 with a hundredth of its images in a batch, from 16 to 64.
             augment: Any of crop, flip and resized_crop. Null is crop, with flip only for the published
-                sets of photos.
+                sets of photos. From Python, also any torchvision transform.
             holdout: Validate on this fraction of the training images, even where val or test exist. Tune
                 with it.
             split_seed: Decides which images are held out and which per_class keeps.
@@ -136,7 +148,7 @@ class TaskData(LightningDataModule):
         require(workers is None or workers >= 0, f"data.workers must be 0 or more, not {workers}.")
         require(tasks is not None or root is None, "data.root is set, but data.tasks is not: list the tasks.")
         specs = [TaskSpec("digits", "digits", split=3)] if tasks is None else tasks
-        self.specs = [TaskSpec(**spec) if isinstance(spec, dict) else spec for spec in specs]
+        self.specs = list(map(as_spec, specs))
         self.order, self.root, self.holdout, self.split_seed = order, root, holdout, split_seed
         self.image_size, self.resize, self.keep_aspect = image_size, resize, keep_aspect
         self.batch_size, self._fixed_batch = batch_size or _USUAL_BATCH, batch_size is not None
@@ -180,13 +192,15 @@ class TaskData(LightningDataModule):
 
     def _prepared(self, images: Selection, usual: Preprocess) -> Preprocess:
         spec = images.spec
+        if (spec.resize, self.resize, spec.keep_aspect, self.keep_aspect) == (None,) * 4:
+            return usual
         resize = next(side for side in (spec.resize, self.resize, usual.size) if side is not None)
         require(
             resize >= usual.size,
             f"task {images.name!r}: resize ({resize}) is below image_size ({usual.size}).",
         )
         keep_aspect = self.keep_aspect if spec.keep_aspect is None else spec.keep_aspect
-        return replace(usual, resize=resize, keep_aspect=keep_aspect)
+        return replace(usual, resize=resize, keep_aspect=bool(keep_aspect))
 
     def _matched(self, images: Selection, known: dict[str, TaskInfo]) -> Task:
         require(images.name in known, f"the module has no task {images.name!r}. It has {listing(known, 50)}.")
@@ -210,7 +224,7 @@ class TaskData(LightningDataModule):
         if self._feeding.held_split:
             images = images.with_held_split(self.split_seed)
         choices = (images.spec.augment, self.augment, usual)
-        return Task(images, preprocess, next(choice for choice in choices if choice is not None))
+        return Task(images, preprocess, _augment(next(one for one in choices if one is not None), preprocess))
 
     def open(self, *splits: str, one_at_a_time: bool = False) -> None:
         """Decode or check every image of these splits, once. One message names all that are unreadable.
@@ -237,6 +251,10 @@ class TaskData(LightningDataModule):
                     task.on_demand.add(split)
         if faults:
             self._report(list(dict.fromkeys(faults)))
+
+    def described(self) -> dict[str, dict[str, Any]]:
+        """What `packlight check` says of each task that is listed, but for unreadable files."""
+        return {name: describe(task.images) for name, task in self.tasks.items() if task.images.found}
 
     def fingerprints(self) -> dict[str, str]:
         """By task, a hash of the images and labels that it trains and validates on. Both must be open."""
@@ -352,6 +370,18 @@ class TaskData(LightningDataModule):
     def _shard(self) -> Shard:
         assert self.trainer is not None
         return Shard(self.trainer.global_rank, self.trainer.world_size)
+
+
+def _augment(given: Any, preprocess: Preprocess) -> Augment:
+    """Our own steps by name, and then the user's transforms as one."""
+    steps = [given] if callable(given) or isinstance(given, str) else list(given)
+    names, own = [step for step in steps if not callable(step)], list(filter(callable, steps))
+    unknown = [name for name in names if name not in get_args(Augmentation)]
+    require(
+        not unknown,
+        f"`augment` takes {listing(get_args(Augmentation))} and transforms, not {listing(unknown)}.",
+    )
+    return [*names, Transforms.tried(own, preprocess)] if own else names
 
 
 def data_of(trainer: Trainer) -> TaskData:

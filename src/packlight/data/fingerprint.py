@@ -12,6 +12,7 @@ from packlight.data.cache import CacheEntry
 from packlight.data.samples import Samples
 from packlight.errors import PacklightError
 from packlight.files import write_atomically
+from packlight.images.arrays import Held
 from packlight.images.decoding import Region
 
 _MANY = 5000  # From this many files on, their hash is kept until one of them changes.
@@ -40,6 +41,8 @@ def _of_files(samples: Samples) -> bytes:
     return digest.digest()
 
 
-def _of_file(item: str | Region) -> bytes:
+def _of_file(item: str | Region | Held) -> bytes:
+    if isinstance(item, Held):
+        return item.digest
     box = ascii(item.box).encode() if isinstance(item, Region) else b""
     return hashlib.sha256(Path(item).read_bytes() + box).digest()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from packlight.data.folders import read_folder
+from packlight.data.own_images import read_folder
 from packlight.data.samples import Samples, Source
 from packlight.errors import PacklightError, require
 from packlight.images.decoding import Region

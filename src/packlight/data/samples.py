@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from packlight.images.arrays import Held
 from packlight.seeds import derive_seed
 
 
 @dataclass(frozen=True)
 class Samples:
-    """Images, as an array of paths or of uint8 pixels, and the class index of each."""
+    """Images, as an array of paths or `Held` images, or of uint8 pixels, and the class index of each."""
 
     items: np.ndarray
     labels: np.ndarray
@@ -25,6 +26,10 @@ class Samples:
     @property
     def are_files(self) -> bool:
         return self.items.dtype == object
+
+    @property
+    def are_held(self) -> bool:
+        return any(isinstance(item, Held) for item in self.items[:1])
 
     def take(self, which: np.ndarray) -> "Samples":
         return Samples(self.items[which], self.labels[which])
@@ -52,3 +57,6 @@ class Source:
     classes: list[str]
     splits: dict[str, Samples]
     mirrorable: bool | None = True  # Whether a mirrored image keeps its class. None if nobody knows.
+    layout: str = ""  # In words, where it had to be found.
+    notes: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()  # The images that have no label.

@@ -2,17 +2,15 @@
 
 import gzip
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from packlight.data.folders import read_folder
+from packlight.data.own_images import read_folder, read_own
 from packlight.data.published import read_cars, read_cub, read_flowers, read_imagenet, read_places
 from packlight.data.samples import Samples, Source
-from packlight.data.tables import read_table
 from packlight.errors import PacklightError
 
 _IDX_PREFIXES = {"train": "train", "test": "t10k"}
@@ -80,8 +78,8 @@ def _idx(folder: Path, stem: str, rank: int) -> np.ndarray:
 
 
 SOURCES: dict[str, Callable[[Path], Source]] = {
-    "folder": lambda root: replace(read_folder(root), mirrorable=None),
-    "csv": lambda file: replace(read_table(file), mirrorable=None),
+    "folder": read_own,
+    "csv": read_own,
     "digits": read_digits,
     "mnist": partial(read_mnist, "MNIST", _DIGITS),
     "fashion_mnist": partial(read_mnist, "FashionMNIST", _FASHION),

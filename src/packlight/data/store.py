@@ -78,7 +78,7 @@ def open_store(
 
 
 def _through_cache(samples: Samples, way: Preprocess, limit: float) -> tuple[Path | None, dict[int, str]]:
-    entry, each = CacheEntry(samples, (way.resize, way.keep_aspect)), way.resize**2 * 3
+    entry, each = CacheEntry(samples, (way.resize, way.keep_aspect, way.interpolation)), way.resize**2 * 3
     faults = entry.faults()
     if limit and faults is not None and entry.has_pixels((len(samples) - len(faults)) * each):
         return entry.pixels, faults
@@ -102,7 +102,7 @@ def _visit(samples: Samples, read: Callable[[Item], object], keep: Callable[...,
         except UnreadableImageError as error:
             return error.with_traceback(None)
 
-    faults, threads = {}, torch.get_num_threads() if samples.are_files else 1
+    faults, threads = {}, torch.get_num_threads() if samples.are_files and not samples.are_held else 1
     with (
         ThreadPoolExecutor(threads) as pool,
         tqdm(total=len(samples), desc="Reading images", delay=2, leave=False, disable=None) as bar,

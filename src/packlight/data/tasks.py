@@ -3,11 +3,15 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Literal
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 
+from packlight.data.layouts.reading import Choices, Layout
+from packlight.data.objects import read_objects
+from packlight.data.own_images import read_own
 from packlight.data.samples import Samples, Source
 from packlight.data.sources import SOURCES
 from packlight.errors import PacklightError, listing, nearest, refuse_empty, require
@@ -16,6 +20,7 @@ from packlight.images.listing import composed
 
 Augmentation = Literal["crop", "flip", "resized_crop"]
 
+_OWN = ("folder", "csv")
 DEFAULT_ROOT = "data"
 DEFAULT_HOLDOUT = 0.2
 HELD_OUT = "held-out training images"
@@ -30,13 +35,19 @@ class TaskSpec:
         name: The task's name in results and in the pack. With `split`, the stem of the names.
         source: folder, csv, digits, mnist, fashion_mnist, cifar10, cifar100, imagenet, places365, cub200,
             stanford_cars or flowers102.
-        root: The folder, or the CSV file, relative to `data.root`.
+        root: The folder, table or archive, relative to `data.root`.
         classes: Keep only these classes, in this order: names, or indices from 0.
         per_class: Keep only this many training images of each class.
         split: Cut the classes, in order, into this many tasks, named NAME-1, NAME-2 and so on.
         augment: Replaces `data.augment` for this task.
         resize: Replaces `data.resize` for this task.
         keep_aspect: Replaces `data.keep_aspect` for this task.
+        layout: Where the labels are, if the folders allow two readings. Tables are then ignored.
+        images: Only the images in this folder of the root, or that match this pattern, like '*.jpg'.
+        table: The table within the root that has the labels.
+        path_column: The table's column of images, by its name or, without a header, its number from 1.
+        label_column: Its column of labels.
+        split_column: Its column that says train, val or test.
     """
 
     name: str
@@ -48,9 +59,43 @@ class TaskSpec:
     augment: list[Augmentation] | None = None
     resize: int | None = None
     keep_aspect: bool | None = None
+    layout: Layout | None = None
+    images: str | None = None
+    table: str | None = None
+    path_column: str | None = None
+    label_column: str | None = None
+    split_column: str | None = None
 
     def __post_init__(self) -> None:
         refuse_empty("data.tasks", TaskSpec, vars(self))
+
+
+@dataclass
+class GivenTask(TaskSpec):
+    """An entry from Python, whose splits are data sets or (images, labels). `classes` names their labels."""
+
+    train: Any = None
+    val: Any = None
+    test: Any = None
+
+    @cached_property
+    def given(self) -> Source:
+        unused = [key for key in ("root", "layout", "images", "table", "split_column") if getattr(self, key)]
+        require(
+            not unused and self.source == "folder",
+            f"its splits are given, so leave out {listing(unused or ['source'])}.",
+        )
+        require(self.train is not None, "it needs a `train` split.")
+        splits = {
+            split: own for split in ("train", "val", "test") if (own := getattr(self, split)) is not None
+        }
+        return read_objects(splits, self.classes, {"path": self.path_column, "label": self.label_column})
+
+
+def as_spec(entry: TaskSpec | dict[str, Any]) -> TaskSpec:
+    if not isinstance(entry, dict):
+        return entry
+    return (TaskSpec if entry.keys().isdisjoint(("train", "val", "test")) else GivenTask)(**entry)
 
 
 @dataclass(frozen=True)
@@ -63,6 +108,7 @@ class Selection:
     splits: dict[str, Samples]
     origins: dict[str, str]
     mirrorable: bool | None
+    found: Source | None = None  # Its classes' images as they are stored, before any are held out.
 
     @property
     def holds_out(self) -> bool:
@@ -96,19 +142,19 @@ def select_tasks(
 ) -> list[Selection]:
     """List the images of every task, reading each source once. Nothing is decoded yet."""
     require(specs, "data.tasks is empty: list at least one task.")
-    read = cache(lambda source, folder: SOURCES[source](folder))
-    tasks = []
+    read, tasks = cache(_read), []
     for spec in specs:
         require(spec.name.strip(), "a task's name is empty.")
         try:
-            kind = _source_name(spec.source)
-            require(
-                kind not in ("folder", "csv") or spec.root or root, "it needs a root: its folder or CSV file."
-            )
-            place = user_path(spec.root or ("." if root else DEFAULT_ROOT), user_path(root or "."))
-            source = read(
-                "csv" if kind == "folder" and place.suffix.lower() in (".csv", ".tsv") else kind, place
-            )
+            if isinstance(spec, GivenTask):
+                source = spec.given
+            else:
+                kind = _source_name(spec.source)
+                require(
+                    kind not in _OWN or spec.root or root, "it needs a root: its folder, table or archive."
+                )
+                place = user_path(spec.root or ("." if root else DEFAULT_ROOT), user_path(root or "."))
+                source = read(kind, place, Choices.of(spec))
             for name, classes in _class_groups(spec, source):
                 tasks.append(_select(name, spec, source, classes, holdout, seed))
         except PacklightError as error:
@@ -116,6 +162,14 @@ def select_tasks(
     repeated = [name for name, count in Counter(task.name for task in tasks).items() if count > 1]
     require(not repeated, f"the task name {listing(repeated)} is repeated: give each task its own.")
     return tasks
+
+
+def _read(kind: str, place: Path, choices: Choices) -> Source:
+    if kind in _OWN:
+        return read_own(place, choices)
+    given = [name for name, value in vars(choices).items() if value is not None]
+    require(not given, f"the source {kind} has a layout of its own, so leave out {listing(given)}.")
+    return SOURCES[kind](place)
 
 
 def in_order(tasks: list[Selection], order: list[str] | None) -> list[Selection]:
@@ -171,7 +225,7 @@ def _select(
 ) -> Selection:
     classes = [source.classes[index] for index in chosen]
     stored = {split: samples.of_classes(chosen) for split, samples in source.splits.items()}
-    train = stored.pop("train")
+    found, train = replace(source, classes=classes, splits=dict(stored)), stored.pop("train")
     stored = {split: samples for split, samples in stored.items() if len(samples)}
     ranks = train.shuffled_ranks(classes, seed)
     counts = np.bincount(train.labels, minlength=len(classes))
@@ -190,4 +244,4 @@ def _select(
     }
     splits = {split: stored[origin] for split, origin in origins.items()}
     splits["train"] = train.take(ranks < counts[train.labels])
-    return Selection(name, spec, classes, splits, origins, source.mirrorable)
+    return Selection(name, spec, classes, splits, origins, source.mirrorable, found)

@@ -31,7 +31,12 @@ def random_flip(pixels: Tensor, generator: torch.Generator) -> Tensor:
     return pixels.index_copy(0, chosen, pixels.index_select(0, chosen).flip(2))
 
 
-def random_resized_crop(image: Image.Image, size: int, generator: torch.Generator) -> np.ndarray:
+def random_resized_crop(
+    image: Image.Image,
+    size: int,
+    generator: torch.Generator,
+    method: Image.Resampling = Image.Resampling.BILINEAR,
+) -> np.ndarray:
     """A window of 8% to 100% of the area and an aspect of 3:4 to 4:3, scaled to `size` x `size`."""
     for area, aspect, across, down in torch.rand(10, 4, generator=generator).tolist():
         side = math.sqrt((0.08 + 0.92 * area) * image.width * image.height)
@@ -40,5 +45,5 @@ def random_resized_crop(image: Image.Image, size: int, generator: torch.Generato
         if width <= image.width and height <= image.height:
             left, top = across * (image.width - width), down * (image.height - height)
             box = (left, top, left + width, top + height)
-            return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR, box))
-    return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))
+            return np.asarray(image.resize((size, size), method, box))
+    return np.asarray(image.resize((size, size), method))

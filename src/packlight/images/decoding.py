@@ -5,14 +5,21 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from pi_heif import register_heif_opener
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from packlight.errors import PacklightError, require
+from packlight.images.arrays import Held, as_image
 from packlight.networks.classifier import Preprocess
 
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+register_heif_opener()
+Image.init()
+# Pillow hands EPS to another program, and knows the others by their headers without decoding them.
+FORMATS = tuple(name for name in Image.ID if name not in ("EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"))
+_WITH_SIGNATURE = tuple(name for name in FORMATS if Image.OPEN[name][1])
 MAX_PIXELS = 120_000_000
 _LEAST_DRAFT = 256
 
@@ -40,14 +47,14 @@ class _Bytes(io.BytesIO):
         return "the given bytes"
 
 
-Item = str | Region | np.ndarray | _Bytes
+Item = str | Region | np.ndarray | _Bytes | Held
 Given = str | os.PathLike[str] | bytes | Image.Image
 
 
 def as_item(image: Given) -> Item:
     """What `open_image` takes, from what a caller has."""
     if isinstance(image, Image.Image):
-        return np.asarray(_as_rgb(ImageOps.exif_transpose(image)))
+        return as_pixels(image)
     require(
         isinstance(image, str | os.PathLike | bytes),
         f"an image is a path, a file's bytes or a PIL image, not {type(image).__name__}.",
@@ -55,11 +62,20 @@ def as_item(image: Given) -> Item:
     return _Bytes(image) if isinstance(image, bytes) else os.fspath(image)
 
 
+def as_pixels(image: Any) -> np.ndarray:
+    """uint8 H x W x 3, upright, from a PIL image, an array, a tensor or the bytes of a file."""
+    if isinstance(image, bytes):
+        return np.asarray(open_image(_Bytes(image)))
+    return np.asarray(_as_rgb(ImageOps.exif_transpose(as_image(image))))
+
+
 def open_image(item: Item, side: int | None = None) -> Image.Image:
     """An upright 8-bit RGB image from a path or a uint8 array. The content decides the format.
 
     If it is going to be scaled to `side` pixels, a large JPEG is decoded at a half to an eighth of its size.
     """
+    if isinstance(item, Held):
+        item = as_pixels(item.read(item.index))
     if isinstance(item, np.ndarray):
         return Image.fromarray(item).convert("RGB")
     try:
@@ -70,7 +86,7 @@ def open_image(item: Item, side: int | None = None) -> Image.Image:
     except Image.DecompressionBombError:
         reason = f"it has more than the limit of {MAX_PIXELS:,} pixels"
     except UnidentifiedImageError:
-        reason = "it is not a JPEG, PNG, WebP, BMP, GIF, TIFF or PPM image"
+        reason = "it is not a JPEG, a PNG or any other image that Pillow decodes"
     except Exception as error:  # Pillow's decoders raise many kinds on damaged data.
         reason = getattr(error, "strerror", None) or str(error)
     raise UnreadableImageError(f"cannot read {item}: {reason}")
@@ -79,10 +95,10 @@ def open_image(item: Item, side: int | None = None) -> Image.Image:
 def has_image_header(path: Path) -> bool:
     """Whether a file with an unfamiliar extension starts as an image does."""
     try:
-        Image.open(path, formats=FORMATS).close()
+        Image.open(path, formats=_WITH_SIGNATURE).close()
     except Image.DecompressionBombError:
         return True
-    except (OSError, ValueError):
+    except Exception:  # Any decoder may stumble over a file that only starts like its own.
         return False
     return True
 
@@ -90,9 +106,12 @@ def has_image_header(path: Path) -> bool:
 def square_pixels(item: Item, preprocess: Preprocess) -> np.ndarray:
     """uint8 `resize` x `resize` x 3: the image before it is cropped, at random or in the centre."""
     image, side = open_image(item, preprocess.resize), (preprocess.resize, preprocess.resize)
-    if preprocess.keep_aspect:
-        return np.asarray(ImageOps.fit(image, side, Image.Resampling.BILINEAR))
-    return np.asarray(image.resize(side, Image.Resampling.BILINEAR))
+    scale = ImageOps.fit if preprocess.keep_aspect else Image.Image.resize
+    return np.asarray(scale(image, side, filter_of(preprocess)))
+
+
+def filter_of(preprocess: Preprocess) -> Image.Resampling:
+    return Image.Resampling[preprocess.interpolation.upper()]
 
 
 def _wanted_part(image: Image.Image, item: Item, side: int | None) -> Image.Image:
@@ -101,7 +120,7 @@ def _wanted_part(image: Image.Image, item: Item, side: int | None) -> Image.Imag
     left, top, right, bottom = max(left, 0), max(top, 0), min(right, width), min(bottom, height)
     if (shortest := min(right - left, bottom - top)) < 1:
         raise ValueError("its bounding box lies outside it")
-    # Twice the side, so that the bilinear filter still decides the result.
+    # Twice the side, so that the task's own filter still decides the result.
     if side and (scale := max(2 * side, _LEAST_DRAFT) / shortest) < 1:
         image.draft(None, (math.ceil(width * scale), math.ceil(height * scale)))
     if not isinstance(item, Region):

@@ -5,23 +5,23 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from packlight.images.decoding import has_image_header
+from PIL import Image
 
-# Some of these cannot be decoded. They are listed so that such photos are named, not passed over.
-_IMAGE_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".png",
-    ".webp",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".heic",
-    ".heif",
-    ".avif",
+from packlight.images.decoding import FORMATS, has_image_header
+
+# JPEG XL cannot be decoded. It is listed so that such photos are named, not passed over.
+IMAGE_SUFFIXES = (
+    *(end for end, kind in Image.registered_extensions().items() if kind in (*FORMATS, "MPO")),
+    ".jxl",
 )
-_SYSTEM_NAMES = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
+_SYSTEM_NAMES = {
+    "__macosx",
+    "__pycache__",
+    "@eadir",
+    "$recycle.bin",
+    "system volume information",
+    "lost+found",
+}
 
 
 def images_in(folder: Path) -> list[str]:
@@ -40,8 +40,12 @@ def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[str]:
             yield entry.path
 
 
+def has_image_suffix(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
 def is_image(entry: os.DirEntry[str]) -> bool:
-    if entry.name.lower().endswith(_IMAGE_SUFFIXES):
+    if has_image_suffix(entry.name):
         return not entry.is_dir()
     return entry.is_file() and has_image_header(Path(entry.path))
 

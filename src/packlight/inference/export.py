@@ -4,7 +4,6 @@ import json
 import logging
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -49,7 +48,7 @@ def _metadata(pack: Pack, task: str) -> dict[str, str]:
     return {
         "task": task,
         "classes": json.dumps(pack.classes(task)),
-        "preprocess": json.dumps(asdict(pack.preprocess(task))),
+        "preprocess": json.dumps(pack.preprocess(task).to_dict()),
         "seal": pack.task(task).seal,
     }
 
@@ -61,7 +60,10 @@ def _safetensors(pack: Pack, task: str, metadata: dict[str, str]) -> bytes:
         f"this network is {spec.name!r} without its BatchNorm, so it loads into none. Export to .onnx.",
     )
     state = network.get_submodule("backbone").state_dict()
-    if spec.family == "factory":  # It may not take a number of classes, so the user replaces one layer.
+    if spec.family in (
+        "factory",
+        "module",
+    ):  # It may not take a number of classes, so the user replaces one layer.
         name = pack.empty_backbone(task).classifier_name or "head"
         state |= {f"{name}.{key}": tensor for key, tensor in pack.task(task).head.items()}
         metadata |= {"classifier": name}

@@ -134,15 +134,30 @@ class Pack:
         return backbone
 
 
-def load_pack(path: str | os.PathLike[str], allow_import: bool = False) -> Pack:
+def open_pack(path: str | os.PathLike[str]) -> Pack:
+    """A pack to inspect, edit or add to. For that, its network need not be one that can be built."""
+    return Pack(read_pack(path), path=os.fspath(path))
+
+
+def load_pack(
+    path: str | os.PathLike[str], allow_import: bool = False, backbone: nn.Module | None = None
+) -> Pack:
     """Open a pack. Nothing is unpickled, and a task's seal is checked before the task is used.
 
     Args:
         path: The pack file.
         allow_import: Let the pack import the user's factory that it names as its backbone. Built-in,
             timm and torchvision architectures need no such permission.
+        backbone: For a pack that was trained on your own module: one like it, with any weights.
     """
-    return Pack(read_pack(path), allow_import, os.fspath(path))
+    contents = read_pack(path)
+    contents.spec = replace(contents.spec, module=backbone)
+    if not contents.lacks_base:
+        contents.spec.require_module()
+    pack = Pack(contents, allow_import, os.fspath(path))
+    if backbone is not None and not contents.lacks_base:
+        pack.empty_backbone()  # One that does not fit is refused now.
+    return pack
 
 
 def merge(packs: Iterable[Pack], replace: bool = False) -> Pack:

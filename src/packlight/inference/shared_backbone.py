@@ -89,10 +89,10 @@ class SharedBackbone:
             found = [
                 (kind.by_row({key: self._host[key]}, own) or {}).get(key) for kind, own in stored.items()
             ]
-            own, *others = [rows for rows in found if rows is not None] or [None]
-            if others:
+            given = [rows for rows in found if rows is not None]
+            if len(given) > 1:
                 raise UnmixableError
-            like = self._state[key]
+            own, like = next(iter(given), None), self._state[key]
             if isinstance(own, Factors):
                 return Factors(own.down.to(like), own.up.to(like))
             return None if own is None else own.to(like)

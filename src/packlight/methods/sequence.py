@@ -11,7 +11,7 @@ from packlight.adapters import ADAPTERS, Adapter, Gains
 from packlight.adapters.protocol import AdaptedBackbone
 from packlight.errors import require
 from packlight.files import user_path
-from packlight.inference.pack import Pack, check_fits, load_pack
+from packlight.inference.pack import Pack, check_fits, open_pack
 from packlight.networks.backbones import Backbone
 from packlight.networks.classifier import Preprocess
 from packlight.networks.published_head import published_head
@@ -133,7 +133,7 @@ class SequenceModule(TaskModule):
         saved = context.checkpoint and context.checkpoint["origin"]
         if saved and saved["path"] == str(user_path(path)):
             return Origin.from_dict(saved)
-        self._old_pack = load_pack(path)
+        self._old_pack = open_pack(path)
         return Origin.of(self._old_pack, str(user_path(path)), updated)
 
     def build(self, training: bool) -> tuple[Backbone, Preprocess]:
@@ -157,6 +157,7 @@ class SequenceModule(TaskModule):
                 f"{self.dtype}. Use the precision that the pack was trained in, or a mixed one for float32.",
             )
         if self._old_pack:
+            self._old_pack.contents.spec = self.spec  # With the user's module, if it takes one.
             self.start_from(self._old_pack)
             self._old_pack = None
 

@@ -1,20 +1,27 @@
 """A backbone from its name: built in, timm's, torchvision's, or the import path of a user's factory."""
 
+import copy
 import inspect
+import math
 import pkgutil
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from packlight.errors import PacklightError, listing, nearest, require
 from packlight.networks.builtin import BUILTIN, builtin_factory
-from packlight.networks.classifier import IMAGENET_MEAN, IMAGENET_STD, Pool
+from packlight.networks.classifier import IMAGENET_MEAN, IMAGENET_STD, Pool, Preprocess
 from packlight.networks.state import evaluating
 from packlight.networks.surgery import remove_batchnorm
 
-Family = Literal["builtin", "timm", "torchvision", "factory"]
+Family = Literal["builtin", "timm", "torchvision", "factory", "module"]
+if TYPE_CHECKING:
+    NameOrModule = str | nn.Module
+else:  # A config can only name one.
+    NameOrModule = str
 
 WITHOUT_BATCHNORM = "without_batchnorm"  # An argument of any backbone, which its factory never sees.
 
@@ -25,14 +32,42 @@ _LOADING_ARGUMENTS = ("pretrained", "checkpoint_path", "weights", "cache_dir")
 
 @dataclass(frozen=True)
 class BackboneSpec:
-    """All that it takes to build a backbone again, without its weights."""
+    """All that it takes to build a backbone again, without its weights.
+
+    A user's own module has its class in angle brackets for a name. No file holds it, so they give it again.
+    """
 
     name: str
     args: dict[str, Any] = field(default_factory=dict)
+    module: nn.Module | None = field(default=None, compare=False, repr=False)
+
+    @classmethod
+    def of(cls, backbone: NameOrModule, args: dict[str, Any]) -> "BackboneSpec":
+        if isinstance(backbone, str):
+            return cls(backbone, args)
+        require(
+            isinstance(backbone, nn.Module), f"a backbone is a name or an nn.Module, not {backbone!r:.60}."
+        )
+        require(not args, "the backbone is a module that is built already, so leave out backbone_args.")
+        return cls(f"<{type(backbone).__name__}>", module=backbone)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"name": self.name, "args": copy.deepcopy(self.args)}
+
+    def require_module(self) -> None:
+        """Refuse a backbone that only its owner can build."""
+        require(
+            self.module is not None or not self.name.startswith("<"),
+            f"the backbone was given in Python as a module, {self.name}, so packlight cannot build it. Give "
+            "such a module again, as `backbone=` to load_pack or to the method. Its weights do not matter. "
+            "For the command line, train with the import path of a function that returns it.",
+        )
 
     @property
     def family(self) -> Family:
         """Where the architecture comes from. Finding out imports nothing that the name points to."""
+        if self.module is not None or self.name.startswith("<"):
+            return "module"
         if builtin_factory(self.name):
             return "builtin"
         import timm
@@ -76,10 +111,33 @@ def native_input(spec: BackboneSpec, pretrained: bool) -> tuple[int, tuple[float
     """The image size, mean and deviation that suit a backbone: those of its weights, if it is pretrained."""
     if not pretrained:
         return 32, IMAGENET_MEAN, IMAGENET_STD
-    if spec.family == "timm":
-        config = _timm_config(spec.name)
+    if config := _published_config(spec):
         return config.input_size[-1], tuple(config.mean), tuple(config.std)
     return 224, IMAGENET_MEAN, IMAGENET_STD
+
+
+def as_published(spec: BackboneSpec, preprocess: Preprocess) -> Preprocess:
+    """With the interpolation of the backbone's published weights, and at their own image size their crop.
+
+    Whoever chooses another size has few pixels or wants detail, and keeps the whole image.
+    """
+    if config := _published_config(spec):
+        size, interpolation = config.input_size[-1], config.interpolation
+        resize, keep_aspect = max(math.floor(size / config.crop_pct), size), config.crop_mode == "center"
+    elif spec.family == "torchvision":
+        from torchvision.models import get_model_weights
+
+        own = get_model_weights(spec.name.removeprefix(_TORCHVISION)).DEFAULT.transforms()
+        size, interpolation, resize, keep_aspect = (
+            own.crop_size[0],
+            own.interpolation.value,
+            own.resize_size[0],
+            True,
+        )
+    else:
+        return preprocess
+    crop = {"resize": resize, "keep_aspect": keep_aspect} if size == preprocess.size else {}
+    return replace(preprocess, interpolation=interpolation, **crop)
 
 
 def sized(spec: BackboneSpec, image_size: int) -> BackboneSpec:
@@ -94,6 +152,7 @@ def sized(spec: BackboneSpec, image_size: int) -> BackboneSpec:
 def build_network(spec: BackboneSpec, pretrained: bool = False, **timm_args: Any) -> nn.Module:
     """The architecture as its makers build it, classifier included."""
     family = spec.family
+    spec.require_module()
     loading = [key for key in spec.args if key.startswith(_LOADING_ARGUMENTS)]
     require(
         family == "factory" or not loading,
@@ -145,6 +204,8 @@ def unused_parameters(network: nn.Module, image_size: int) -> list[nn.Parameter]
 
 
 def _construct(spec: BackboneSpec, pretrained: bool, timm_args: dict[str, Any]) -> Any:
+    if spec.module is not None:
+        return copy.deepcopy(spec.module).cpu()  # The user's own stays as it is.
     if builtin := builtin_factory(spec.name):
         return builtin(**spec.args)
     if spec.family == "timm":
@@ -181,11 +242,18 @@ def last_linear(spec: BackboneSpec, network: nn.Module, image_size: int) -> str 
     return name if torch.equal(result, logits) else None
 
 
+def _published_config(spec: BackboneSpec) -> Any:
+    """timm's account of the weights, which its modules carry with them."""
+    if carried := getattr(spec.module, "pretrained_cfg", None):
+        return SimpleNamespace(**{**vars(_timm_config("")), **carried})
+    return _timm_config(spec.name) if spec.family == "timm" else None
+
+
 def _timm_config(name: str) -> Any:
     from timm.models import PretrainedCfg, get_pretrained_cfg
 
     try:
-        return get_pretrained_cfg(name) or PretrainedCfg()
+        return (name and get_pretrained_cfg(name)) or PretrainedCfg()
     except RuntimeError as error:
         raise PacklightError(f"unknown backbone {name!r}: {error}") from None
 

@@ -1,7 +1,7 @@
 """What surrounds a backbone to make it the classifier of one task."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -15,8 +15,8 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 class Preprocess:
     """How an image becomes a network's input.
 
-    It is scaled bilinearly to a square of side `resize` (with `keep_aspect`, its central square is), the
-    central `size` pixels are kept, and RGB values in [0, 1] are standardised by `mean` and `std`.
+    It is scaled to a square of side `resize` (with `keep_aspect`, its central square is) by the Pillow filter
+    `interpolation`. The central `size` pixels are kept. RGB in [0, 1] is standardised by `mean` and `std`.
     """
 
     size: int
@@ -24,6 +24,11 @@ class Preprocess:
     keep_aspect: bool = False
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
+    interpolation: str = "bilinear"
+
+    def to_dict(self) -> dict[str, Any]:
+        """As packs and checkpoints hold it. Bilinear goes unsaid, as it does up to format 3."""
+        return {key: value for key, value in asdict(self).items() if value != "bilinear"}
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Preprocess":

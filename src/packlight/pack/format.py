@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,7 @@ from packlight.pack.stored import HEAD, Source, StoredTask, encoded
 from packlight.packnet.bits import from_bit_planes, to_bit_planes
 from packlight.packnet.ownership import FREE, MAX_TASKS, total_by_owner, uniform_owners
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MAX_HEADER_BYTES = 64 << 20
 
 
@@ -35,8 +34,8 @@ def save_pack(contents: Contents, path: Path) -> None:
     tasks = [encoded(task) for task in contents.tasks]
     manifest = json.dumps(
         {
-            "format_version": FORMAT_VERSION,
-            "backbone": asdict(contents.spec),
+            "format_version": _oldest_format(contents),
+            "backbone": contents.spec.to_dict(),
             "base": contents.base,
             "base_seal": contents.base_seal,
             "layers": list(contents.weights),
@@ -72,6 +71,11 @@ def save_pack(contents: Contents, path: Path) -> None:
             yield from content().values()
 
     write_atomically(path, chunks())
+
+
+def _oldest_format(contents: Contents) -> int:
+    """So that a pack which needs nothing newer opens in earlier releases too."""
+    return 4 if any("interpolation" in task.preprocess.to_dict() for task in contents.tasks) else 3
 
 
 def _backbone_tensors(contents: Contents) -> tuple[State, list[int]]:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -61,7 +61,7 @@ class TaskRecord:
 
     def description(self) -> dict[str, Any]:
         """What gives the logits their meaning."""
-        return {"name": self.name, "classes": self.classes, "preprocess": asdict(self.preprocess)}
+        return {"name": self.name, "classes": self.classes, "preprocess": self.preprocess.to_dict()}
 
     def entry(self) -> dict[str, Any]:
         """All but its tensors."""

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import defaultdict
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ def backbone_seal(contents: Contents) -> str:
     """Covers all that no task owns. On a base, every task is sealed against it and nothing else."""
     return _digest(
         {
-            "backbone": asdict(contents.spec),
+            "backbone": contents.spec.to_dict(),
             "layout": {key: _layout(weight) for key, weight in contents.weights.items()},
             "shared": _digests(contents.shared),
             **({"base": _digests(contents.weights)} if contents.base else {}),

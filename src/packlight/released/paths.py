@@ -22,8 +22,10 @@ MOVED = {
     "callbacks.statistics": "training.callbacks.statistics",
     "callbacks.wandb_run": "training.callbacks.wandb_run",
     "data.augment": "images.augment",
+    "data.folders": "data.own_images",
     "data.images": "images.decoding",
     "data.prediction": "inference.labelling",
+    "data.tables": "data.own_images",
     "modules": "",
     "modules.base": "training.module",
     "modules.baselines": "",
@@ -59,6 +61,7 @@ RENAMED = {
     "MaskScores": "Mask",
     "MaskedBackbone": "AdaptedBackbone",
     "Predictor": "Labeller",
+    "read_table": "read_own",
 }
 
 

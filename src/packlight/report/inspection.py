@@ -1,6 +1,5 @@
 """What a pack holds, as data and as text. No network is built, so nothing is imported."""
 
-from dataclasses import asdict
 from typing import Any
 
 from packlight.errors import listing
@@ -23,7 +22,7 @@ def describe(pack: Pack, stored_bytes: int) -> dict[str, Any]:
             **({"adapter": task.adapter} if contents.base else {}),
             **task.results,
             "classes": task.classes,
-            "preprocess": asdict(task.preprocess),
+            "preprocess": task.preprocess.to_dict(),
             "weights_owned": sum(counts[number] for counts in layers.values()),
             "weights_masked": sum(masked[number - 1].values()),
             "own_bytes": sum(map(_bytes, (task.head, *task.parts.values()))),
@@ -34,7 +33,7 @@ def describe(pack: Pack, stored_bytes: int) -> dict[str, Any]:
     total = sum(map(sum, layers.values()))
     backbone_bytes = _bytes(contents.weights) + _bytes(contents.shared)
     return {
-        "backbone": asdict(contents.spec),
+        "backbone": contents.spec.to_dict(),
         **({"base_seal": contents.base_seal, "lacks_base": contents.lacks_base} if contents.base else {}),
         "tasks": tasks,
         "weights": weight_totals(total, sum(task["weights_owned"] for task in tasks.values()), contents.base),

@@ -36,8 +36,7 @@ MODEL_DEFAULTS = {
     "watch_channel": 0,
 }
 DATA_DEFAULTS = {
-    **dict.fromkeys(["image_size", "resize", "augment", "holdout"]),
-    "keep_aspect": False,
+    **dict.fromkeys(["image_size", "resize", "keep_aspect", "augment", "holdout"]),
     "batch_size": 64,
     "split_seed": 0,
     "skip_unreadable": False,

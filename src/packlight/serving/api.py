@@ -33,7 +33,7 @@ class PackAPI(LitAPI):
         def decode_request(request: Annotated[Job, Depends(Intake(pack))]) -> Job:
             return request
 
-        self.decode_request = decode_request  # type: ignore[method-assign, assignment]
+        self.decode_request = decode_request
 
     async def authorize(self, x_api_key: Annotated[str, Header()] = "") -> None:
         if self._api_key and not secrets.compare_digest(x_api_key.encode(), self._api_key.encode()):

@@ -20,12 +20,15 @@ class Defaults:
     label_smoothing: float = 0.0
     flips_any_image: bool = True
     statistics: bool = False
+    published_preprocessing: bool = False
     tuned: bool = False  # The recipe for a base: low rank, and small batches for few images.
     adam_rates: dict[str, float] = field(default_factory=lambda: {"state": 0.01, "mask": 0.02})
 
 
 _RELEASED_ON_A_BASE = Defaults(epochs=4, retrain_epochs=0)
-_WITHOUT_A_BASE = Defaults(epoch_steps=20, flips_any_image=False, statistics=True)
+_WITHOUT_A_BASE = Defaults(
+    epoch_steps=20, flips_any_image=False, statistics=True, published_preprocessing=True
+)
 _ON_A_BASE = replace(
     _RELEASED_ON_A_BASE,
     epoch_steps=50,
@@ -34,6 +37,7 @@ _ON_A_BASE = replace(
     label_smoothing=0.1,
     flips_any_image=False,
     statistics=True,
+    published_preprocessing=True,
     tuned=True,
     adam_rates={"state": 0.003, "mask": 0.02, "lowrank": 0.04},
 )

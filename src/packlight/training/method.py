@@ -1,7 +1,6 @@
 """What a method may replace, and what it has to work with."""
 
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any
 
 import torch.nn.functional as F
@@ -54,9 +53,9 @@ class Method(LightningModule):
     # From `prepare_method` on:
     progress: Progress
     scorer: Scorer
+    task_statistics: TaskStatistics
     # From `method_callbacks` on:
     recalibration: Recalibration
-    task_statistics: TaskStatistics
     _pass: Callable[[Tensor], Any]
     # After it:
     parts: list[Part]
@@ -183,11 +182,11 @@ class Method(LightningModule):
         steps = [[phase.epoch_steps, phase.whole_passes] for phase in phases]
         return {
             "class_path": type(self).__name__,
-            "backbone": asdict(self.spec),
+            "backbone": self.spec.to_dict(),
             "precision": str(self.dtype),
             "tasks": list(self.tasks),
             "classes": [task.classes for task in self.tasks.values()],
-            "image size and preprocessing": [asdict(task.preprocess) for task in self.tasks.values()],
+            "image size and preprocessing": [task.preprocess.to_dict() for task in self.tasks.values()],
             "defaults": self.settings.edition,
             "steps": steps if any(count for count, _ in steps) else None,
             "epochs": [phase.epochs for phase in phases],

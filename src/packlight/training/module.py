@@ -20,9 +20,11 @@ from packlight.data.datamodule import TaskData, data_of
 from packlight.data.described import DescribedData
 from packlight.data.tasks import HELD_SPLIT
 from packlight.errors import PacklightError, listing, require
+from packlight.networks.backbones import NameOrModule
 from packlight.networks.classifier import Pool, Standardise, as_floats
 from packlight.networks.compiling import TrainingPass
 from packlight.norm import freeze_statistics
+from packlight.report.data_text import as_text
 from packlight.report.record import Record
 from packlight.seeds import seeded
 from packlight.training.arguments import Arguments, plain_values
@@ -66,7 +68,7 @@ class TaskModule(Method):
     def __init__(
         self,
         *,
-        backbone: str | None = None,
+        backbone: NameOrModule | None = None,
         backbone_args: dict[str, Any] | None = None,
         pretrained: bool = False,
         epochs: int | None = None,
@@ -90,7 +92,7 @@ class TaskModule(Method):
 
         Args:
             backbone: A built-in name, a timm name, or the import path of a function that returns a network.
-                Null is convnet, or the backbone of the pack that is added to.
+                From Python, also an nn.Module. Null is convnet, or the backbone of the pack that is added to.
             backbone_args: Keyword arguments for the backbone.
             pretrained: Start from the backbone's published weights.
             epochs: The passes over each task's training images. Null is 8, or 4 on a base, and more for a
@@ -128,7 +130,9 @@ class TaskModule(Method):
         )
         for name, count in {"steps": steps, "patience": patience}.items():
             require(count is None or count >= 1, f"{name} must be 1 or more, not {count}.")
-        self.save_hyperparameters(logger=False)
+        self.save_hyperparameters(
+            logger=False, ignore=["backbone"] if isinstance(backbone, nn.Module) else []
+        )
         self.config: dict[str, Any] | None = None  # From the command line; checkpoints carry it.
         self.run_id: str | None = None
         self._expected: dict[str, Any] | None = None
@@ -180,7 +184,7 @@ class TaskModule(Method):
         self.spec, self.backbone, self.features = built.spec, built.network, built.features
         self._add_heads()
         self.record, self.progress = Record(), Progress(Schedule(self.plan()), seed)
-        self.scorer = Scorer(self.network, self)
+        self.scorer, self.task_statistics = Scorer(self.network, self), TaskStatistics(self.unsealed)
         # Lightning would convert only after loading a checkpoint, and so round float64 weights to float32.
         convert(self)
         with seeded(seed, "method"):
@@ -214,7 +218,6 @@ class TaskModule(Method):
         )
         self.recalibration = Recalibration(self.multihead, running, settings.recalibrate, self.norm_is_frozen)
         self._gradients = GradientSelection(self.parameters, self._with_gradients, self.multihead, running)
-        self.task_statistics = TaskStatistics(self.unsealed)
         described = [self.task_statistics] if settings.statistics and self.describes_tasks else []
         self._own_callbacks = [*described, *self.method_callbacks()]
         watched = (self.progress, self.record, self.scorer, self._changed_by, self.is_settled)
@@ -248,6 +251,14 @@ class TaskModule(Method):
             self._callbacks = []
             return self._callbacks
         self.prepare(trainer, data_of(trainer), trainer.state.fn.value)
+        if (
+            trainer.state.fn == "fit" and self.config is None and trainer.is_global_zero
+        ):  # The command prints it.
+            found = self.data.described()
+            log.log(
+                logging.WARNING if any(task["notes"] for task in found.values()) else logging.INFO,
+                as_text(found),
+            )
         progress, record, scorer = self.progress, self.record, self.scorer
         for bar in trainer.callbacks:
             if isinstance(bar, PhaseBar):

@@ -57,7 +57,7 @@ class Origin:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {**asdict(self), "spec": self.spec.to_dict()}
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Origin":

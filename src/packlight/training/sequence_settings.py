@@ -7,6 +7,7 @@ from torch import nn
 
 from packlight.adapters import Gains, LowRank, Mask
 from packlight.errors import listing, require
+from packlight.networks.classifier import Preprocess
 from packlight.packnet.ownership import MAX_TASKS, prunable_weights
 from packlight.training.adapter_choice import check_adapter, chosen_adapter
 from packlight.training.arguments import Arguments
@@ -204,16 +205,18 @@ def resolve_packnet(given: Arguments, origin: Origin | None, context: Context) -
 
 
 def _as_in_pack(given: Arguments, origin: Origin, context: Context) -> Settings:
-    spec = origin.spec
+    is_module = not isinstance(given.backbone, str | None)
+    spec = replace(origin.spec, module=given.backbone) if is_module else origin.spec
     require(
-        given.backbone in (None, spec.name) and {**spec.args, **(given.backbone_args or {})} == spec.args,
+        (is_module or given.backbone in (None, spec.name))
+        and {**spec.args, **(given.backbone_args or {})} == spec.args,
         f"the pack's backbone is {spec.name!r} with the arguments {spec.args}, and the config names "
         "another. Leave backbone and backbone_args out.",
     )
     spec.check_import(given.allow_import or given.backbone == spec.name)
-    preprocess = replace(origin.preprocess, size=context.image_size or origin.preprocess.size)
-    settings = settings_for(given, context, spec, preprocess, origin.base)
-    return replace(settings, pretrained=given.pretrained or origin.pretrained)
+    size = context.image_size or origin.preprocess.size
+    preprocess = Preprocess(size, size, mean=origin.preprocess.mean, std=origin.preprocess.std)
+    return settings_for(given, context, spec, preprocess, origin.base, given.pretrained or origin.pretrained)
 
 
 def _has_base(given: Arguments, origin: Origin | None, context: Context, prunes: bool) -> bool:

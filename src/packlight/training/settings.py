@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from packlight.data.datamodule import Feeding
-from packlight.networks.backbones import BackboneSpec, native_input, sized
+from packlight.networks.backbones import BackboneSpec, as_published, native_input, sized
 from packlight.networks.classifier import Preprocess
 from packlight.norm.freeze import frozen_tensors
 from packlight.training.arguments import Arguments
@@ -65,14 +65,22 @@ class Settings:
 
 
 def resolve_settings(given: Arguments, context: Context, base: bool = False) -> Settings:
-    spec = BackboneSpec(given.backbone or "convnet", given.backbone_args or {})
+    spec = BackboneSpec.of("convnet" if given.backbone is None else given.backbone, given.backbone_args or {})
+    if context.checkpoint and spec.module is None:
+        BackboneSpec(context.checkpoint["identity"]["backbone"]["name"]).require_module()
     size, mean, std = native_input(spec, given.pretrained)
     size = context.image_size or size
-    return settings_for(given, context, sized(spec, size), Preprocess(size, size, mean=mean, std=std), base)
+    preprocess = Preprocess(size, size, mean=mean, std=std)
+    return settings_for(given, context, sized(spec, size), preprocess, base, given.pretrained)
 
 
 def settings_for(
-    given: Arguments, context: Context, spec: BackboneSpec, preprocess: Preprocess, base: bool = False
+    given: Arguments,
+    context: Context,
+    spec: BackboneSpec,
+    preprocess: Preprocess,
+    base: bool,
+    pretrained: bool,
 ) -> Settings:
     """Like `resolve_settings`, where something else has decided the backbone and its input."""
     overrides = [Override(**entry) if isinstance(entry, dict) else entry for entry in given.overrides or []]
@@ -91,8 +99,10 @@ def settings_for(
         seed=context.seed,
         tasks=list(context.classes),
         backbone=spec,
-        preprocess=preprocess,
-        pretrained=given.pretrained,
+        preprocess=as_published(spec, preprocess)
+        if pretrained and defaults.published_preprocessing
+        else preprocess,
+        pretrained=pretrained,
         edition=context.edition,
         defaults=defaults,
         recipe=Recipe(

@@ -1,0 +1,123 @@
+"""Which columns of a table hold the path, the label and the split."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+from packlight.data.layouts.names import split_in
+from packlight.data.layouts.reading import Choices, ambiguous
+from packlight.errors import listing, require
+from packlight.images.listing import has_image_suffix
+
+# For each role, its names from the surest to the least sure.
+_NAMES = {
+    "path": (
+        "path",
+        "filepath|imagepath|file|filename|image",
+        "(image|img|file|photo|picture|f|rel|relative|full)?(path|filename|file|name|url)s?(?<!^name)(?<!^names)"
+        "|images|imgs?|photo|picture",
+    ),
+    "id": ("(image|img|file|photo)(ids?|index)|idcode", "ids?", "names?"),
+    "label": (
+        "label",
+        "class|classname|category",
+        "labels|classes|categories|(label|class|category)(names?|labels?)|target|choice",
+        "species|diagnosis|dx|tags?|annotation|groundtruth|y",
+        "(label|class|category|target)(id|index|idx|number)",
+    ),
+    "split": ("split", "is(valid|val|validation|train|training|trainingimage|test)"),
+    "box": ("xmin|x1|bbox",),
+    "maybe split": ("(data)?(set|subset|split)s?|partition|usage|phase|stage|mode",),
+}
+YES, NO = {"1", "1.0", "true", "yes"}, {"0", "0.0", "false", "no", ""}
+YES_OR_NO = YES | NO
+_MOST_SPLITS = 6
+_MOSTLY = 0.8  # A one-hot column with a few other values is still one, and those are then refused by line.
+
+
+class Columns(NamedTuple):
+    """Column numbers. `labels` are none in a list of paths, and several where each is a class (one-hot)."""
+
+    path: int
+    labels: list[int]
+    split: int | None
+    is_guess: bool  # Whether the label's column is merely the one that was left.
+
+
+def is_header(cells: Sequence[str]) -> bool:
+    """Whether they name a path and a label."""
+    return bool((_named(cells, "path") or _named(cells, "id")) and _named(cells, "label"))
+
+
+def is_known(cell: str) -> bool:
+    return any(_named([cell], role) for role in _NAMES)
+
+
+def _named(header: Sequence[str], role: str) -> list[int]:
+    names = [re.sub(r"[\s_.-]", "", cell.lower()) for cell in header]
+    tiers = ([n for n, name in enumerate(names) if re.fullmatch(tier, name)] for tier in _NAMES[role])
+    return next(filter(None, tiers), [])
+
+
+class ColumnFinder:
+    """`cells` has each column's values."""
+
+    def __init__(
+        self, file: Path, header: list[str], cells: Sequence[Sequence[str]], choices: Choices
+    ) -> None:
+        self._file, self._header, self._cells, self._choices = file, header, cells, choices
+        self._values = [set(column) for column in cells]
+
+    def path(self) -> int:
+        files = [n for n, own in enumerate(self._cells) if own and all(map(has_image_suffix, own[:20]))]
+        first = [n for n, name in enumerate(self._header) if name][:1]
+        found = self._one(
+            "path", _named(self._header, "path") or files or _named(self._header, "id") or first
+        )
+        require(found is not None, f"{self._file} has no columns.")
+        return found or 0
+
+    def all(self) -> Columns:
+        path, named = self.path(), self._one("label", _named(self._header, "label"))
+        rest = [n for n, name in enumerate(self._header) if name and n not in (path, named)]
+        by_values = [
+            n
+            for n in rest
+            if (n in _named(self._header, "maybe split") and any(map(split_in, self._values[n])))
+            or (1 < len(self._values[n]) <= _MOST_SPLITS and all(map(split_in, self._values[n])))
+        ]
+        split = self._one("split", _named(self._header, "split") or by_values)
+        rest = [n for n in rest if n != split and any(self._values[n])]
+        if named is not None or not rest:
+            return Columns(path, [] if named is None else [named], split, False)
+        require(
+            not _named(self._header, "box"),
+            f"{self._file} lists boxes within images. packlight gives one label to a whole image.",
+        )
+        binary = [n for n in rest if fmean(value.lower() in YES_OR_NO for value in self._cells[n]) > _MOSTLY]
+        if len(binary) > 1 and not self._is_numbered:
+            return Columns(path, binary, split, False)
+        repeating = [n for n in rest if len(self._values[n]) < len(self._cells[n])] or rest
+        label = self._one("label", repeating)
+        is_list = self._is_numbered and any(map(has_image_suffix, self._cells[path][:1]))
+        return Columns(path, [label or 0], split, not is_list)
+
+    @property
+    def _is_numbered(self) -> bool:
+        return self._header == [str(number + 1) for number in range(len(self._header))]
+
+    def _one(self, role: str, candidates: list[int]) -> int | None:
+        if (given := getattr(self._choices, f"{role}_column")) is not None:
+            candidates = [
+                n for n, name in enumerate(self._header) if name.casefold() == given.strip().casefold()
+            ]
+            require(candidates, f"{self._file} has no column {given!r}. It has {listing(self._header, 30)}.")
+        if len(candidates) > 1:
+            examples = {self._header[n]: listing(dict.fromkeys(self._cells[n]), 3) for n in candidates}
+            raise ambiguous(
+                f"{self._file}: {listing(examples)} could each be the {role}.",
+                {f"{role}_column: {name}": f"such as {own}" for name, own in examples.items()},
+            )
+        return candidates[0] if candidates else None

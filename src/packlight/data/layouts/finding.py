@@ -1,0 +1,193 @@
+"""The one reader: from a folder, a table or an archive to its labelled images."""
+
+import os
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
+
+from packlight.data.layouts.archives import ARCHIVE_SUFFIXES, is_archive, unpacked
+from packlight.data.layouts.folders import EXPECTED, FolderReader
+from packlight.data.layouts.label_files import LabelFiles
+from packlight.data.layouts.label_text import spellings
+from packlight.data.layouts.locating import Locator
+from packlight.data.layouts.names import is_generic, split_in
+from packlight.data.layouts.reading import Choices, Label, Reading, ambiguous
+from packlight.data.layouts.sheets import TABLE_SUFFIXES
+from packlight.data.layouts.tables import Row, Table, is_submission
+from packlight.data.layouts.tree import Folder, scan, tidy
+from packlight.errors import PacklightError, listing, require
+from packlight.files import user_path
+from packlight.images.decoding import has_image_header
+
+_NEARLY_ALL = 0.9
+_HARMLESS = (*TABLE_SUFFIXES, ".md", ".xml", ".yaml", ".yml", ".py", ".ini", ".db", "")
+
+
+def read_images(root: Path, choices: Choices, known: Collection[str] = ()) -> Reading:
+    """Paths in the result are absolute. `known` are the classes of the task, if it is trained already."""
+    require(root.exists(), f"there is no folder or table {root}. {EXPECTED}")
+    if is_archive(root):
+        root = unpacked(root)
+    if not root.is_dir():
+        return _of_table(tidy(root), choices, known)
+    whole = scan(tidy(root))
+    folder = whole.only(choices.images) if choices.images else whole
+    if not folder.count and not choices.table:
+        archives = [
+            one for own in whole.walk() for one in own.others if one.lower().endswith(ARCHIVE_SUFFIXES)
+        ]
+        if archives:
+            raise ambiguous(
+                f"{root} has archives, and no images.", {f"root: {one}": "it is unpacked" for one in archives}
+            )
+    reading = (
+        FolderReader(folder, choices.layout, known).read()
+        if choices.layout
+        else _of_folder(folder, choices, known)
+    )
+    if choices.images is None:
+        _refuse_twins(reading)
+    _account_for_the_rest(reading, folder)
+    return reading
+
+
+def _of_table(file: Path, choices: Choices, known: Collection[str]) -> Reading:
+    require(not has_image_header(file), f"{file} is an image without a label. {EXPECTED}")
+    require(
+        not (choices.layout or choices.table), f"{file} is a table, so `layout` and `table` do not apply."
+    )
+
+    def scope() -> Folder:
+        if choices.images and (named := user_path(choices.images, file.parent)).is_dir():
+            return scan(tidy(named))
+        near = scan(file.parent)
+        near = scan(file.parent.parent) if not near.count and is_generic(file.parent.name) else near
+        return near.only(choices.images) if choices.images else near
+
+    table = Table(file, choices, Locator(scope), split_in(file.stem))
+    require(table.columns.labels, f"{file} has no column of labels. {EXPECTED}")
+    rows = table.rows()
+    names = spellings({row.label for row in rows.values() if row.label}, known, str(file))
+    labels = {path: Label(names[row.label], row.split) for path, row in rows.items() if row.label}
+    is_sample = is_submission(file) and ("sample" in file.stem.lower() or len(set(names.values())) < 2)
+    require(
+        choices.label_column or not is_sample,
+        f"{file} looks like a sample submission, not labels. If they are true, set `label_column`.",
+    )
+    unlabelled = [path for path in rows if path not in labels]
+    return Reading(f"{file.name} ({table.description})", labels, table.notes, unlabelled)
+
+
+def _of_folder(folder: Folder, choices: Choices, known: Collection[str]) -> Reading:
+    files, failure = LabelFiles(folder, choices), None
+    try:
+        reader = FolderReader(folder, None, known)
+        by_folder = reader.read()
+    except PacklightError as error:
+        by_folder, failure = Reading("", {}), error
+    has_classes = len({label.name for label in by_folder.labels.values()}) > (0 if known else 1)
+    sure = [table for table in files.sure if has_classes or table.columns.labels]  # Or it only lists a split.
+    tables = sure or ([] if has_classes and not choices.wants_table else files.unsure)
+    require(
+        tables or not choices.wants_table,
+        " ".join([f"no table in {folder.path} lists its images.", *files.notes]),
+    )
+    rows = files.rows(tables, known)
+    by_table = _with_folders(rows, by_folder, choices.wants_table) if has_classes else _labelled(rows)
+    if by_table and by_table != by_folder.labels:
+        touched = {by_folder.labels[path] for path in rows if path in by_folder.labels}
+        beside = [path for path, label in by_folder.labels.items() if label in touched]
+        listed = sum(path in rows or path in by_table for path in beside)
+        if has_classes and listed < _NEARLY_ALL * len(beside) and not choices.wants_table:
+            raise ambiguous(
+                f"the labels in {files.description(tables)} differ from the folders, and cover only "
+                "some images.",
+                {f"layout: {reader.layout}": "the folders are right"}
+                | {f"table: {folder.relative(str(one.file))}": "the table is right" for one in tables},
+            )
+        return Reading(files.description(tables), by_table, files.notes)
+    if failure:
+        raise PacklightError("\n".join([str(failure), *files.notes]))
+    by_folder.notes += files.notes + [
+        f"{folder.relative(str(table.file))} lists the images too. To take labels from it, set "
+        "`label_column`."
+        for table in files.unsure
+    ]
+    return by_folder
+
+
+def _labelled(rows: dict[str, Row]) -> dict[str, Label]:
+    """Where some images have a split and no other is for training, the rest are."""
+    splits = {row.split for row in rows.values() if row.label}
+    usual = "train" if len(splits) > 1 and "train" not in splits else None
+    return {
+        path: Label(row.label, row.split or usual)
+        for path, row in rows.items()
+        if row.label and (row.split or usual or len(splits) == 1)
+    }
+
+
+def _with_folders(rows: dict[str, Row], folders: Reading, is_chosen: bool) -> dict[str, Label]:
+    """Tables win over folders. Those that repeat or number the folders' classes only add to them."""
+    pairs = {
+        (row.label, folders.labels[path].name)
+        for path, row in rows.items()
+        if row.label and path in folders.labels
+    }
+    names, has_splits = dict(pairs), None not in folders.splits
+    agree = len(pairs) == len(names) == len(set(names.values())) and all(
+        label.isdecimal() or label.casefold() == name.casefold() for label, name in pairs
+    )
+    is_list = not any(row.label for row in rows.values())
+    if not is_list and (is_chosen or not agree or not (pairs or has_splits)):
+        return _labelled(rows)
+    renamed = {
+        path: Row(
+            folders.labels[path].name if path in folders.labels else names.get(row.label or "", row.label),
+            row.split,
+        )
+        for path, row in rows.items()
+    }
+    splits = {row.split for row in renamed.values() if row.label}
+    if splits - {None, "train"} and not has_splits:
+        unlisted = (
+            {} if "train" in splits else {path: Row(one.name, None) for path, one in folders.labels.items()}
+        )
+        return _labelled(unlisted | renamed)
+    # A table may set aside some of the training folder, or label a split that has no class folders.
+    more = {
+        path: Label(row.label, row.split)
+        for path, row in renamed.items()
+        if row.label and row.split and has_splits
+    }
+    return (
+        more | folders.labels | {path: one for path, one in more.items() if one.split not in folders.splits}
+    )
+
+
+def _account_for_the_rest(reading: Reading, folder: Folder) -> None:
+    """Count and name every image that has no label, and every other file among those that have."""
+    reading.left_out = [path for path in folder.images() if path not in reading.labels]
+    if reading.left_out:
+        shown = listing(map(folder.relative, reading.left_out), 3)
+        reading.notes.append(
+            f"{len(reading.left_out):,} image(s) have no label or split, and are left out: {shown}."
+        )
+    used = [own for own in folder.walk() if any(path in reading.labels for path in own.own)]
+    if others := [path for own in used for path in own.others if Path(path).suffix.lower() not in _HARMLESS]:
+        shown = listing(map(folder.relative, others), 3)
+        reading.notes.append(
+            f"{len(others):,} file(s) among the images are in no format that can be read: {shown}."
+        )
+
+
+def _refuse_twins(reading: Reading) -> None:
+    """Refuse images that nearly all come in two formats, as images and their masks do."""
+    named = [os.path.splitext(path) for path in reading.labels]  # noqa: PTH122  A Path is slow to make.
+    stems = Counter(stem for stem, _ in named)
+    twins = [suffix for stem, suffix in named if stems[stem] > 1]
+    if len(twins) > _NEARLY_ALL * len(named):
+        raise ambiguous(
+            f"{len(twins):,} images differ from another only in their extension, as masks or copies would.",
+            {f"images: '*{suffix}'": "only those" for suffix in sorted(set(twins))} | {"images: '*'": "all"},
+        )

@@ -1,0 +1,69 @@
+"""What the names of folders, files and columns say."""
+
+import re
+from functools import lru_cache
+
+_STEMS = {
+    "train": "train|training|trainval",
+    "val": "val|valid|validate|validation|dev|eval|evaluation",
+    "test": "test|testing|holdout",
+}
+_SPLIT = re.compile(
+    f"({'|'.join(f'(?P<{split}>{stems})' for split, stems in _STEMS.items())})"
+    "(set|data|dataset|images|imgs|list|labels)?"
+)
+PLAIN_SPLITS = ("train", "val", "valid", "validation", "test")  # These win over any other name for a split.
+_IMAGES = "images?|imgs?|jpe?g(images)?|png|photos|pictures|pics"
+_MASKS = "masks|ground|truth|gt|annotations?|segmentations?"
+# Words for a part of a data set or of a project, and hardly ever for a class.
+_GENERIC = re.compile(
+    f"{_IMAGES}|{_MASKS}|data|datasets?|db|sets?|files|all|full|raw|original|resized|cropped|augmented|aug"
+    "|processed|preprocessed|colou?r|gr[ae]yscale|segmented|fold|part|batch|split|session|v|version|labels"
+    "|labell?ed|unlabell?ed|unknown|pred|predict|predictions?|samples?|examples?|demo|figures?|figs|plots|docs?"
+    "|assets|static|screenshots|results|outputs?|inputs?|meta|metadata|lists|splits|src|scripts|notebooks"
+    "|models|logs|runs|checkpoints|tmp|backup|archive"
+)
+
+
+def words(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+@lru_cache(4096)
+def split_and_rest(name: str) -> tuple[str | None, tuple[str, ...]]:
+    """The one split that a name mentions, and its other words that could be part of a class's name."""
+    splits, rest = set[str](), list[str]()
+    for word in words(name):
+        if found := _SPLIT.fullmatch(word):
+            splits |= {split for split in _STEMS if found[split]}
+        elif not (word.isdecimal() or _GENERIC.fullmatch(word)):
+            rest.append(word)
+    return splits.pop() if len(splits) == 1 else None, tuple(rest)
+
+
+def split_in(*names: str) -> str | None:
+    """The split that the last of these names to mention one mentions."""
+    return next(filter(None, (split_and_rest(name)[0] for name in reversed(names))), None)
+
+
+def is_generic(name: str) -> bool:
+    return _consists_of(name, _GENERIC.pattern)
+
+
+def names_images(name: str) -> bool:
+    return _consists_of(name, _IMAGES)
+
+
+def names_masks(name: str) -> bool:
+    return _consists_of(name, _MASKS)
+
+
+def class_in_file_name(stem: str) -> str:
+    """`cat` for cat.12, cat_012 or cat (12)."""
+    return re.sub(r"[\s._-]*\(?\d+\)?$", "", stem)
+
+
+@lru_cache(4096)
+def _consists_of(name: str, pattern: str) -> bool:
+    own = [word for word in words(name) if not word.isdecimal()]
+    return bool(own) and all(re.fullmatch(pattern, word) for word in own)

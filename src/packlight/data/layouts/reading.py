@@ -1,0 +1,83 @@
+"""What the user may say of a data set, and what the reader makes of it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, get_args
+
+from packlight.errors import PacklightError, listing, require
+from packlight.images.listing import composed
+
+Layout = Literal["classes", "splits", "splits_in_classes", "inner_classes", "file_names"]
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The settings that choose between readings. `TaskSpec` describes them."""
+
+    layout: Layout | None = None
+    images: str | None = None
+    table: str | None = None
+    path_column: str | None = None
+    label_column: str | None = None
+    split_column: str | None = None
+
+    def __post_init__(self) -> None:
+        known = get_args(Layout)
+        require(
+            self.layout in (None, *known), f"there is no layout {self.layout!r}. Choose {listing(known)}."
+        )
+        require(
+            not (self.layout and self.wants_table),
+            "`layout` takes the labels from folders or file names, so leave out the settings for a table.",
+        )
+
+    @classmethod
+    def of(cls, settings: object) -> "Choices":
+        return cls(**{name: getattr(settings, name) for name in cls.__dataclass_fields__})
+
+    @property
+    def wants_table(self) -> bool:
+        return any((self.table, self.path_column, self.label_column, self.split_column))
+
+
+class Label(NamedTuple):
+    """The class of an image, and its split if the data set has splits."""
+
+    name: str
+    split: str | None = None
+
+
+@dataclass
+class Reading:
+    """`layout` says in words where the labels came from."""
+
+    layout: str
+    labels: dict[str, Label]  # By image file.
+    notes: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # The images that have no label.
+    empty: list[str] = field(default_factory=list)  # Folders of training classes that have no images.
+
+    @property
+    def splits(self) -> set[str | None]:
+        return {label.split for label in self.labels.values()}
+
+    def by_class(self, split: str | None) -> dict[str, list[str]]:
+        """A split's files, in an order that is the same for every layout and on every system."""
+        files: dict[str, list[str]] = {}
+        for path, label in self.labels.items():
+            if label.split == split:
+                files.setdefault(label.name, []).append(path)
+        return {name: sorted(files[name], key=_parts) for name in sorted(files)}
+
+
+def _parts(path: str) -> str:
+    return composed(path).replace(os.sep, "\0")  # As if it were compared part by part.
+
+
+def ambiguous(cause: str, readings: Mapping[str, str]) -> PacklightError:
+    """A refusal that gives the setting for each reading."""
+    lines = [f"\n  {setting}    {meaning}" for setting, meaning in list(readings.items())[:12]]
+    return PacklightError(
+        f"{cause} Choose with one of these settings of the task, or its flag:{''.join(lines)}"
+    )

@@ -1,0 +1,175 @@
+"""One table of labels: what it says of each image."""
+
+import re
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import NamedTuple
+
+from packlight.data.layouts.columns import YES, YES_OR_NO, ColumnFinder, Columns
+from packlight.data.layouts.label_text import SEVERAL, class_name, refuse_combinations
+from packlight.data.layouts.locating import Locator, Wanted, beside, is_absolute
+from packlight.data.layouts.names import split_in
+from packlight.data.layouts.reading import Choices
+from packlight.data.layouts.sheets import read_sheet
+from packlight.errors import PacklightError, listing, require
+from packlight.images.listing import has_image_suffix
+
+_NOT_LABELS = re.compile(r"submission|sample_?sub|predictions?|\bpreds?\b", re.IGNORECASE)
+
+
+class Row(NamedTuple):
+    """The label is None where it is missing, and the split where the table has none."""
+
+    label: str | None
+    split: str | None
+
+
+def is_submission(file: Path) -> bool:
+    return bool(_NOT_LABELS.search(file.stem))
+
+
+class Table:
+    """`hint` is the split that its name or its folder suggests."""
+
+    def __init__(self, file: Path, choices: Choices, locator: Locator, hint: str | None) -> None:
+        self.file, self.hint, self._choices, self._locator = file, hint, choices, locator
+        self._header, rows = read_sheet(file)
+        self._lines = [line for line, _ in rows]
+        self._cells = [[cells[number] for _, cells in rows] for number in range(len(self._header))]
+        self._finder = ColumnFinder(file, self._header, self._cells, choices)
+        self._texts = self._cells[self._finder.path()]
+        self.notes: list[str] = []
+
+    @cached_property
+    def columns(self) -> Columns:
+        return self._finder.all()
+
+    @property
+    def description(self) -> str:
+        path, labels, split, _ = self.columns
+        roles = {"path": [path], "label": labels, "split": [] if split is None else [split]}
+        return ", ".join(
+            f"{role} {listing((self._header[n] for n in own), 3)}" for role, own in roles.items() if own
+        )
+
+    @property
+    def names_files(self) -> bool:
+        return any(map(has_image_suffix, self._texts[:20]))
+
+    def lists_images(self) -> bool:
+        """Whether it is about the images that are being searched, as a list of classes or a log is not."""
+        enough = min(len(self._texts), self._locator.scope().count) / 2
+        try:
+            return sum(
+                map(bool, self._found([Wanted(text, None, self.hint) for text in self._texts]))
+            ) >= max(enough, 1)
+        except PacklightError:  # It names them, though not yet one by one.
+            return True
+
+    def repeats_labels(self) -> bool:
+        numbers = self.columns.labels
+        return len(numbers) > 1 or len(set(self._cells[numbers[0]])) < len(self._lines)
+
+    def rows(self) -> dict[str, Row]:
+        """By image file. One that is missing keeps the path at which it was expected."""
+        labels, splits = self._labels(), self._splits()
+        wanted = list(map(Wanted, self._texts, labels, (split or self.hint for split in splits)))
+        files, listed = self._files(wanted), dict[str, tuple[Row, int]]()
+        for line, file, label, split in zip(self._lines, files, labels, splits, strict=True):
+            earlier, earlier_line = listed.setdefault(file, (Row(label, split), line)) if file else (None, 0)
+            if earlier and earlier != (label, split):
+                raise PacklightError(
+                    f"{self.file}, line {line}: line {earlier_line} has this image with another "
+                    + ("split." if earlier.label == label else f"label. {SEVERAL}.")
+                )
+        return {file: row for file, (row, _) in listed.items()}
+
+    def _labels(self) -> list[str | None]:
+        numbers, where = self.columns.labels, str(self.file)
+        if len(numbers) != 1:
+            return [self._hot(numbers, row) for row in range(len(self._lines))]
+        cells, name_of = self._cells[numbers[0]], cache(partial(class_name, where=where))
+        labels = list(map(name_of, cells))
+        if self._choices.label_column is None:
+            refuse_combinations(set(filter(None, labels)), where)
+        if missing := [
+            (line, cell) for line, cell in zip(self._lines, cells, strict=True) if not name_of(cell)
+        ]:
+            written = listing(dict.fromkeys(cell for _, cell in missing))
+            self.notes.append(
+                f"{len(missing):,} row(s) of {self.file.name} have no label ({written}), from line "
+                f"{missing[0][0]} on."
+            )
+        return labels
+
+    def _hot(self, numbers: list[int], row: int) -> str | None:
+        if odd := [n for n in numbers if self._cells[n][row].lower() not in YES_OR_NO]:
+            raise PacklightError(
+                f"{self.file}, line {self._lines[row]}: {self._header[odd[0]]!r} is "
+                f"{self._cells[odd[0]][row]!r}, "
+                "where a one-hot column has 0 or 1. If one column is the label, name it with `label_column`."
+            )
+        hot = [self._header[n] for n in numbers if self._cells[n][row].lower() in YES]
+        if len(hot) > 1:
+            raise PacklightError(
+                f"{self.file}, line {self._lines[row]}: the image has the labels {listing(hot)}. {SEVERAL}. "
+                "To learn one of those columns, name it with `label_column`."
+            )
+        return hot[0] if hot and hot[0].lower() not in ("unlabeled", "unlabelled") else None  # Roboflow's.
+
+    def _splits(self) -> list[str | None]:
+        if (number := self.columns.split) is None:
+            return [None] * len(self._lines)
+        splits = {cell: split_in(cell) for cell in set(self._cells[number])}
+        flagged = split_in(re.sub("^is", "", self._header[number].lower()))  # As fastai's is_valid.
+        if flagged and {cell.lower() for cell in splits} <= YES_OR_NO:
+            other = "test" if flagged == "train" else "train"
+            splits = {cell: flagged if cell.lower() in YES else other for cell in splits}
+        for line, cell in zip(self._lines, self._cells[number], strict=True):
+            if not splits[cell]:
+                raise PacklightError(
+                    f"{self.file}, line {line}: the split is {cell!r}. Use train, val or test."
+                )
+        return [splits[cell] for cell in self._cells[number]]
+
+    @cached_property
+    def _direct(self) -> list[str | None]:
+        paths = (beside(self.file, text) for text in self._texts)
+        return [path if Path(path).is_file() else None for path in paths]
+
+    def _found(self, wanted: list[Wanted]) -> list[str | None]:
+        direct = sum(map(bool, self._direct))
+        if self._choices.images is None and 2 * direct >= len(wanted):
+            return self._direct
+        searched = self._locator.search(self.file, wanted)
+        return searched if self._choices.images or sum(map(bool, searched)) > direct else self._direct
+
+    def _files(self, wanted: list[Wanted]) -> list[str | None]:
+        """None for a row whose image `images` leaves out."""
+        found, files = self._found(wanted), list[str | None]()
+        neighbour = self.file if found is self._direct else Path(next(filter(None, found), self.file))
+        for line, row, file, direct in zip(self._lines, wanted, found, self._direct, strict=True):
+            if not row.text:
+                raise PacklightError(f"{self.file}, line {line}: the path is empty.")
+            if not (file or direct) and is_absolute(row.text) and not Path(row.text).parent.is_dir():
+                raise PacklightError(
+                    f"{self.file}, line {line}: {row.text} is an absolute path or a URL from another "
+                    "computer, "
+                    "and no image here ends as it does. Give the images' folder with `images`."
+                )
+            files.append(file or (None if direct or not row.label else beside(neighbour, row.text)))
+        require(
+            any(found) or self.names_files or not wanted,
+            f"no image is named like {listing(self._texts[:3])} in {self.file}. Give the images' folder with "
+            "`images`, or their column with `path_column`.",
+        )
+        if found is not self._direct and any(found):
+            row, file = next(pair for pair in zip(wanted, found, strict=True) if pair[1])
+            cause = (
+                "has paths from another computer" if is_absolute(row.text) else "does not give whole paths"
+            )
+            self.notes.append(
+                f"{self.file.name} {cause}, so its images were found by name: "
+                f"{row.text!r} is {self._locator.scope().relative(str(file))!r}."
+            )
+        return files

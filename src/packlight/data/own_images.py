@@ -1,0 +1,45 @@
+"""A user's folder, table or archive as a source."""
+
+from pathlib import Path
+
+from packlight.data.layouts.finding import read_images
+from packlight.data.layouts.folders import EXPECTED, FolderReader
+from packlight.data.layouts.reading import Choices, Reading
+from packlight.data.layouts.tree import scan
+from packlight.data.samples import Samples, Source
+from packlight.errors import listing, require
+
+
+def read_own(root: Path, choices: Choices = Choices()) -> Source:  # noqa: B008  It is frozen.
+    """In whichever layout it has. Classes are those of the training split, sorted by name."""
+    return _source(root, read_images(root, choices), mirrorable=None)
+
+
+def read_folder(root: Path) -> Source:
+    """Class folders, as a published data set has them, whatever lies beside them."""
+    require(root.is_dir(), f"there is no folder {root}. {EXPECTED}")
+    return _source(root, FolderReader(scan(root), None, ()).read(), mirrorable=True)
+
+
+def _source(root: Path, reading: Reading, mirrorable: bool | None) -> Source:
+    require(not reading.empty, f"no images in {listing(reading.empty)}. Add some, or remove the empty class.")
+    files = {split or "train": reading.by_class(split) for split in reading.splits}
+    found = f"has {listing(sorted(files))} but no train folder or rows" if files else "has no training images"
+    require("train" in files, " ".join([f"{root} {found}.", *reading.notes, EXPECTED]))
+    index = {name: number for number, name in enumerate(files["train"])}
+    strangers = {name: own[0] for split in files.values() for name, own in split.items() if name not in index}
+    require(
+        not strangers,
+        f"{root} has no training images of {listing(strangers)}, so there is no class for "
+        f"{listing(strangers.values(), 1)}.",
+    )
+    splits = {
+        split: Samples.of_files(
+            [path for own in by_class.values() for path in own],
+            [index[name] for name, own in by_class.items() for _ in own],
+        )
+        for split, by_class in sorted(files.items())
+    }
+    return Source(
+        list(index), splits, mirrorable, reading.layout, tuple(reading.notes), tuple(reading.left_out)
+    )
