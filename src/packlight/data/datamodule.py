@@ -200,7 +200,7 @@ class TaskData(LightningDataModule):
             f"task {images.name!r}: resize ({resize}) is below image_size ({usual.size}).",
         )
         keep_aspect = self.keep_aspect if spec.keep_aspect is None else spec.keep_aspect
-        return replace(usual, resize=resize, keep_aspect=bool(keep_aspect))
+        return replace(usual, resize=resize, keep_aspect=bool(keep_aspect), torchvision_crop=False)
 
     def _matched(self, images: Selection, known: dict[str, TaskInfo]) -> Task:
         require(images.name in known, f"the module has no task {images.name!r}. It has {listing(known, 50)}.")

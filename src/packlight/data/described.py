@@ -12,11 +12,14 @@ class DescribedData(TaskData):
 
     def __init__(self, identity: dict[str, Any]) -> None:
         inputs = [Preprocess.from_dict(fields) for fields in identity["image size and preprocessing"]]
-        specs = [
-            TaskSpec(name, classes=classes, resize=way.resize, keep_aspect=way.keep_aspect)
-            for name, classes, way in zip(identity["tasks"], identity["classes"], inputs, strict=True)
-        ]
-        super().__init__(specs, image_size=inputs[0].size)
+        named = zip(identity["tasks"], identity["classes"], strict=True)
+        super().__init__(
+            [TaskSpec(name, classes=classes) for name, classes in named], image_size=inputs[0].size
+        )
+        self._inputs = dict(zip(identity["tasks"], inputs, strict=True))
+
+    def _prepared(self, images: Selection, usual: Preprocess) -> Preprocess:
+        return self._inputs[images.name]
 
     def select(self) -> list[Selection]:
         return [Selection(s.name, s, s.classes or [], {}, {"val": HELD_OUT}, True) for s in self.specs]

@@ -78,7 +78,7 @@ def open_store(
 
 
 def _through_cache(samples: Samples, way: Preprocess, limit: float) -> tuple[Path | None, dict[int, str]]:
-    entry, each = CacheEntry(samples, (way.resize, way.keep_aspect, way.interpolation)), way.resize**2 * 3
+    entry, each = CacheEntry(samples, replace(way, mean=(), std=())), way.resize**2 * 3
     faults = entry.faults()
     if limit and faults is not None and entry.has_pixels((len(samples) - len(faults)) * each):
         return entry.pixels, faults

@@ -136,7 +136,11 @@ def as_published(spec: BackboneSpec, preprocess: Preprocess) -> Preprocess:
         )
     else:
         return preprocess
-    crop = {"resize": resize, "keep_aspect": keep_aspect} if size == preprocess.size else {}
+    crop = (
+        {"resize": resize, "keep_aspect": keep_aspect, "torchvision_crop": keep_aspect}
+        if size == preprocess.size
+        else {}
+    )
     return replace(preprocess, interpolation=interpolation, **crop)
 
 

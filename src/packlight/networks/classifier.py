@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+_UNSAID = [("interpolation", "bilinear"), ("torchvision_crop", False)]
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,11 @@ class Preprocess:
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
     interpolation: str = "bilinear"
+    torchvision_crop: bool = False  # With `keep_aspect`: round as torchvision's Resize and CenterCrop do.
 
     def to_dict(self) -> dict[str, Any]:
-        """As packs and checkpoints hold it. Bilinear goes unsaid, as it does up to format 3."""
-        return {key: value for key, value in asdict(self).items() if value != "bilinear"}
+        """As packs and checkpoints hold it. The defaults of format 4's fields go unsaid, as before it."""
+        return {key: value for key, value in asdict(self).items() if (key, value) not in _UNSAID}
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Preprocess":

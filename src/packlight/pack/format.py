@@ -75,7 +75,8 @@ def save_pack(contents: Contents, path: Path) -> None:
 
 def _oldest_format(contents: Contents) -> int:
     """So that a pack which needs nothing newer opens in earlier releases too."""
-    return 4 if any("interpolation" in task.preprocess.to_dict() for task in contents.tasks) else 3
+    ways = (task.preprocess for task in contents.tasks)
+    return 4 if any(way.interpolation != "bilinear" or way.torchvision_crop for way in ways) else 3
 
 
 def _backbone_tensors(contents: Contents) -> tuple[State, list[int]]:
