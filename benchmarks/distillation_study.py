@@ -1,7 +1,7 @@
-"""The distillation figures of docs/measurements.md. Run it again to continue where it stopped.
+"""The distillation figures of docs/measurements.md. Run it in a clone, and again to continue.
 
 A method's candidate settings are compared on held-out training images with seed 0, and only the winner
-is run with the other seeds and scored on the test set.
+is run with the other seeds and scored on the test set. examples/resnet20.py names the teacher's weights.
 """
 
 import argparse
@@ -12,60 +12,100 @@ from pathlib import Path
 
 from fitting import fit, test
 
+from packlight import TaskData
 
-def alone(*rates: float) -> list[dict[str, str]]:
-    return [{"model": "packlight.Classifier", "model.lr": str(rate)} for rate in rates]
-
-
-def weighted(*losses: dict[str, float]) -> list[dict[str, str]]:
-    return [{"model.losses": json.dumps(weights)} for weights in losses]
+Settings = dict[str, str]
+RUNS = Path("runs/distillation").absolute()
 
 
-def each(loss: str, *weights: float) -> list[dict[str, str]]:
-    return weighted(*({loss: weight} for weight in weights))
+def alone(*rates: float) -> list[Settings]:
+    """The optimiser and the length that a student has by default."""
+    recipe = {
+        "steps": "2500",
+        "optimizer": "AdamW",
+        "optimizer_args": "{weight_decay: 0.05}",
+        "schedule": "one_cycle",
+    }
+    same = {"model": "Classifier", **{f"model.{key}": value for key, value in recipe.items()}}
+    return [{**same, "model.lr": str(rate)} for rate in rates]
 
 
-UNTUNED = {"alone": [{"model": "packlight.Classifier"}], "default": [{}]}
+def only(loss: str, *weights: float, **more: str) -> list[Settings]:
+    return [{"model.mix": "none", **more, "model.losses": json.dumps({loss: weight})} for weight in weights]
+
+
 # Attention transfer is published with a pair at every resolution.
-ALL_BLOCKS = {
-    "model.pairs": json.dumps([{"teacher": f"block{n}", "student": f"block{n}"} for n in range(1, 5)])
-}
-# Study: the student's config, the teacher's, and each method's candidates.
-STUDIES: dict[str, tuple[str, str | None, dict[str, list[dict[str, str]]]]] = {
-    "fashion": ("fashion-student", "fashion-teacher", UNTUNED),
+STAGES = {"model.pairs": json.dumps([{"teacher": f"layer{n}", "student": f"group{n}"} for n in (1, 2, 3)])}
+CIFAR = {"name": "cifar10", "source": "cifar10", "per_class": 100}
+SIGNS = {"data.tasks": "[{name: signs, root: signs}]", "data.holdout": "null", "data.order": "null"}
+UNNAMED = {"model.teacher_preprocess": "null", "model.teacher_classes": "null"}
+# Study: what it changes in own-teacher.yaml, and each method's candidates.
+STUDIES: dict[str, tuple[Settings, dict[str, list[Settings]]]] = {
     "cifar10": (
-        "cifar10-student",
-        "cifar10-teacher",
+        {},
         {
-            "alone": alone(0.03, 0.1, 0.3),
-            "kd": each("kd", 1, 4, 16),
-            "fitnet": each("fitnet", 3, 30, 300),
-            "attention": [{**losses, **ALL_BLOCKS} for losses in each("attention", 100, 1000, 10000)],
-            "vid": each("vid", 10, 30, 100),
-            "vid_lp": each("vid_lp", 3, 30, 300),
-            "combined": weighted({"vid": 30, "kd": 1}, {"vid": 30, "kd": 4}, {"vid": 100, "kd": 16}),
+            "alone": alone(0.005, 0.02),
+            "kd": only("kd", 1, 16),
+            "fitnet": only("fitnet", 30, 300),
+            "attention": only("attention", 1000, 10000, **STAGES),
+            "vid": only("vid", 30, 300),
+            "default": [{}],
+            "unlabelled": [
+                {"data.tasks": json.dumps([{**CIFAR, "unlabelled": str(RUNS / "unlabelled-images")}])}
+            ],
         },
     ),
-    "mlp": ("cifar10-mlp", "cifar10-teacher", UNTUNED),
-    "transfer": ("cifar10-transfer", None, {"default": [{}]}),
+    "mlp": (
+        {"model.backbone": "mlp", "model.backbone_args": "{hidden: 512}"},
+        {"alone": alone(0.02), "default": [{}]},
+    ),
+    "signs": (
+        {**SIGNS, "model.backbone": "convnet", **UNNAMED},
+        {
+            "alone": alone(0.02),
+            "default": [{"model.teacher": str(RUNS / "signs-teacher/pack.safetensors")}],
+            "transfer": [{"model.teacher": "resnet18.a1_in1k", "model.teacher_size": "64"}],
+        },
+    ),
 }
 
 
-def label(settings: dict[str, str]) -> str:
-    return " ".join(value for key, value in settings.items() if key != "model.pairs")
+def link_unlabelled(root: str) -> None:
+    """10,000 training images that are neither among the labelled nor held out. `root` has class folders."""
+    labelled, more = (
+        set(
+            TaskData([{**CIFAR, "per_class": count}], root=root, holdout=0.04)
+            .select()[0]
+            .splits["train"]
+            .items
+        )
+        for count in (100, 1100)
+    )
+    (RUNS / "unlabelled-images").mkdir(parents=True)
+    for number, path in enumerate(sorted(more - labelled)):
+        (RUNS / f"unlabelled-images/{number}.png").symlink_to(path)
 
 
 def run_method(study: str, method: str, root: str, seeds: int) -> str:
     """Tune one method, test its best setting, and return its row of the table."""
-    config, _, methods = STUDIES[study]
+    shared, candidates = STUDIES[study][0], STUDIES[study][1][method]
+    if method == "unlabelled" and not (RUNS / "unlabelled-images").exists():
+        link_unlabelled(root)
+    if (study, method) == ("signs", "default"):
+        print(f"Teacher: {fit('pretrained-cifar100', RUNS / 'signs-teacher', root, SIGNS):.1%}")
 
-    def run(settings: dict[str, str], seed: int) -> tuple[float, Path]:
-        name = re.sub(r"[^\w.]+", "-", " ".join([method, label(settings), f"seed{seed}"]))
-        folder = Path("runs", study, name)
-        return fit(config, folder, root, {**settings, "seed_everything": str(seed)}), folder
+    def label(settings: Settings) -> str:
+        return list(settings.values())[-1] if len(candidates) > 1 else ""
 
-    held_out = [run(settings, 0)[0] for settings in methods[method]]
-    best = methods[method][held_out.index(max(held_out))]
+    def run(settings: Settings, seed: int) -> tuple[float, Path]:
+        folder = RUNS / study / re.sub(r"[^\w.]+", "-", f"{method} {label(settings)} seed{seed}")
+        quick = {"trainer.check_val_every_n_epoch": "100", "model.statistics": "false"}
+        return fit(
+            "own-teacher", folder, root, {**shared, **settings, **quick, "seed_everything": str(seed)}
+        ), folder
+
+    held_out = [run(settings, 0)[0] for settings in candidates]
+    best = candidates[held_out.index(max(held_out))]
     scores = [100 * test(run(best, seed)[1]) for seed in range(seeds)]
     spread = f" ± {statistics.stdev(scores):.1f}" if seeds > 1 else ""
     tuning = ", ".join(f"{100 * score:.1f}" for score in held_out)
@@ -75,16 +115,14 @@ def run_method(study: str, method: str, root: str, seeds: int) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=STUDIES)
-    parser.add_argument("--root", required=True, help="the data set's folder")
+    parser.add_argument("--root", required=True, help="CIFAR-10, or for signs what domain_data.py wrote")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--methods", nargs="+", help="only these, to share a study between processes")
     options = parser.parse_args()
-    _, teacher, candidates = STUDIES[options.study]
-    rows = ["| method | chosen | held-out top-1 of each candidate | test top-1 |", "|---|---|---|---|"]
-    if teacher:
-        held = fit(teacher, Path("runs", teacher), options.root, {})
-        rows.append(f"| teacher | | {100 * held:.1f} | {100 * test(Path('runs', teacher)):.1f} |")
-    rows += [
-        run_method(options.study, name, options.root, options.seeds) for name in options.methods or candidates
-    ]
-    print("\n".join(rows))
+    methods = options.methods or STUDIES[options.study][1]
+    rows = [run_method(options.study, name, options.root, options.seeds) for name in methods]
+    print(
+        "| method | chosen | validation top-1 of each candidate | test top-1 |\n|---|---|---|---|",
+        *rows,
+        sep="\n",
+    )

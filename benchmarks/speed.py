@@ -129,7 +129,7 @@ def vid_profile(case: Case, _: Path) -> None:
     pairs = []
     for shape in map(survey.shape, PAIRED[case.backbone]):
         maps = torch.rand(case.batch, *shape, device=DEVICE).contiguous(memory_format=torch.channels_last)
-        term = VIDTerm(shape, shape).to(DEVICE, memory_format=torch.channels_last)
+        term = VIDTerm(shape, shape, narrow=True).to(DEVICE, memory_format=torch.channels_last)
         pairs.append((term, maps, maps.clone().requires_grad_()))
 
     def means() -> None:

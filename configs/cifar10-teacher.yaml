@@ -1,4 +1,4 @@
-# The teacher of the CIFAR-10 study in docs/measurements.md.
+# The teacher of cifar10-student.yaml and cifar10-mlp.yaml.
 # A tenth of the training images is held out, so that students can be tuned on images that it has not seen.
 seed_everything: 0
 model:

@@ -9,6 +9,7 @@ model:
     backbone: wrn-16-2
     epochs: 200
     losses: {vid: 10}
+    mix: none
     pairs:
       - {teacher: group1, student: group1}
       - {teacher: group2, student: group2}

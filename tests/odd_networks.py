@@ -1,5 +1,6 @@
 """Users' factories that run their layers in unusual ways."""
 
+import torch
 from torch import nn
 
 
@@ -43,3 +44,20 @@ def windows_net():
             return self.out(self.norm(self.mix(windows)).reshape(len(images), -1, 8).mean(1))
 
     return Net()
+
+
+LOADS = []
+
+
+def colour_teacher():
+    """A trained network from elsewhere. Its logits are the red, green and blue of an image in [0, 1]."""
+    LOADS.append(1)
+    network = nn.Sequential(
+        nn.Conv2d(3, 3, 2, stride=2, bias=False),
+        nn.Conv2d(3, 3, 2, stride=2, bias=False),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+    )
+    for layer in network[:2]:
+        layer.weight.data = torch.eye(3)[:, :, None, None].repeat(1, 1, 2, 2) / 2
+    return network

@@ -45,6 +45,7 @@ def test_a_student_built_on_the_released_base_class_for_teachers(digits_run):
     shutil.copy(digits_run / "pack.safetensors", "teacher.safetensors")
     own = fit("own", {"model": "released_programs.OwnStudent", "data.tasks": TASKS[:1]})
     teacher = {"model.teacher": "teacher.safetensors", "model.teacher_task": "a"}
-    assert pack_bytes(own) == pack_bytes(
-        fit("ours", {"model": "VIDStudent", **teacher, "data.tasks": TASKS[:1]})
-    )
+    recipe = {"optimizer": "SGD", "schedule": "cosine", "losses": {"vid": 10, "kd": 4}, "mix": "none"}
+    released = {f"model.{key}": value for key, value in recipe.items()}
+    ours = fit("ours", {"model": "VIDStudent", **teacher, **released, "data.tasks": TASKS[:1]})
+    assert pack_bytes(own) == pack_bytes(ours)

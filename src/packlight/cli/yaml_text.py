@@ -15,6 +15,8 @@ _TEXT_KEYS = {
     "name",
     "task",
     "teacher_task",
+    "teacher_classes",
+    "unlabelled",
     "classes",
     "order",
     "update",

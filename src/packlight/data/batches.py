@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -33,6 +33,23 @@ class Batch(NamedTuple):
         return self._replace(pixels=self.pixels.to(device), labels=self.labels.to(device))
 
 
+class TaughtBatch(NamedTuple):
+    """A `Batch` with more for a teacher to work on.
+
+    The first of `views` has its images and then any unlabelled ones. A second has them larger.
+    """
+
+    pixels: Tensor
+    labels: Tensor
+    task: str
+    views: tuple[Tensor, ...]
+    sizes: tuple[int, ...] = ()
+
+    def to(self, device: torch.device) -> "TaughtBatch":
+        views = tuple(view.to(device) for view in self.views)
+        return TaughtBatch(views[0][: len(self.labels)], self.labels.to(device), self.task, views)
+
+
 class Shard(NamedTuple):
     """Which part of each split this process takes."""
 
@@ -50,23 +67,33 @@ class _Part:
     labels: Tensor
     augment: Augment = ()
     key: tuple[object, ...] = ()
+    unlabelled: Store | None = None
 
-    def pixels(self) -> Tensor:
-        size, random = self.store.preprocess.size, generator(*self.key)
+    def views(self) -> tuple[Tensor, ...]:
+        """As `TaughtBatch` has them. Each labelled image brings one that is drawn from the unlabelled."""
+        parts = [self]
+        if self.unlabelled:
+            key = (*self.key, "unlabelled")
+            drawn = torch.randint(
+                len(self.unlabelled), self.indices.shape, generator=generator(*key, "which")
+            )
+            parts.append(replace(self, store=self.unlabelled, indices=drawn, key=key))
+        sizes = [False, True] if self.store.larger else [False]
+        return tuple(torch.cat([part.pixels(larger) for part in parts]) for larger in sizes)
+
+    def pixels(self, larger: bool = False) -> Tensor:
+        """The key alone decides the windows and flips, so they are the same at both sizes."""
+        store, drawn = (larger and self.store.larger) or self.store, self.store.preprocess
+        size, random = store.preprocess.size, generator(*self.key)
         if "resized_crop" in self.augment:
-            images = (open_image(item, 2 * size) for item in self.store.samples.items[self.indices.numpy()])
+            images = (open_image(item, 2 * size) for item in store.samples.items[self.indices.numpy()])
             pixels = torch.from_numpy(
-                np.stack(
-                    [
-                        random_resized_crop(image, size, random, filter_of(self.store.preprocess))
-                        for image in images
-                    ]
-                )
+                np.stack([random_resized_crop(image, size, random, filter_of(drawn)) for image in images])
             )
         elif "crop" in self.augment:
-            pixels = random_crop(self.store.pixels(self.indices), size, random)
+            pixels = random_crop(store.pixels(self.indices), size, random, (drawn.resize, drawn.size))
         else:
-            pixels = self.store.pixels(self.indices)
+            pixels = store.pixels(self.indices)
         pixels = random_flip(pixels, random) if "flip" in self.augment else pixels
         own = next((step for step in self.augment if isinstance(step, Transforms)), None)
         return own(pixels, self.key) if own and len(pixels) else centre_crop(pixels, size)
@@ -76,6 +103,9 @@ Plan = list[_Part]
 
 
 def _load(plan: Plan) -> Batch:
+    if plan[0].key and (plan[0].unlabelled or plan[0].store.larger):
+        (part,), views = plan, plan[0].views()
+        return cast(Batch, TaughtBatch(views[0][: len(part.labels)], part.labels, part.task, views))
     if len(plan) == 1:
         return Batch(plan[0].pixels(), plan[0].labels, plan[0].task)
     pixels = torch.cat([part.pixels() for part in plan if len(part.labels)])
@@ -88,7 +118,9 @@ class Batches:
 
     def __init__(self, plans: list[Plan], workers: int) -> None:
         self._plans = plans
-        streams = any(part.store.streams for plan in plans for part in plan)
+        streams = any(
+            own and own.streams for plan in plans for part in plan for own in (part.store, part.unlabelled)
+        )
         self._workers = min(workers, len(plans) - 1) if streams else 0
 
     def __len__(self) -> int:
@@ -144,6 +176,10 @@ def plan_training(
 
 def batches_per_pass(images: int, batch_size: int, world_size: int) -> int:
     return math.ceil(math.ceil(images / world_size) / batch_size)
+
+
+def with_unlabelled(plans: list[Plan], store: Store | None) -> list[Plan]:
+    return [[replace(part, unlabelled=store) for part in plan] for plan in plans] if store else plans
 
 
 def plan_steps(plan_pass: Callable[[int], list[Plan]], per_pass: int, numbers: range) -> list[Plan]:

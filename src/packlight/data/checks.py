@@ -31,6 +31,8 @@ def describe(task: Selection) -> dict[str, Any]:
         for split in SPLITS
     }
     notes = [*found.notes, *_sizes(dict(zip(found.classes, counts["train"].tolist(), strict=True)))]
+    if task.unlabelled:
+        notes.append(f"{len(task.unlabelled):,} unlabelled image(s) are for a teacher to teach on.")
     if found.mirrorable is None:  # The published sets are large, and nobody would mend them.
         notes += _repeats(found)
     return {

@@ -20,12 +20,15 @@ from packlight.data.batches import (
     plan_evaluation,
     plan_steps,
     plan_training,
+    with_unlabelled,
 )
 from packlight.data.checks import describe
 from packlight.data.fingerprint import fingerprint
+from packlight.data.samples import Samples
 from packlight.data.store import Store, open_store
 from packlight.data.tasks import (
     HELD_SPLIT,
+    UNLABELLED,
     Augmentation,
     Selection,
     TaskSpec,
@@ -78,6 +81,14 @@ class Task:
     stores: dict[str, Store] = field(default_factory=dict)
     on_demand: set[str] = field(default_factory=set)  # Splits that are in memory only while they are used.
     fingerprint: str = ""
+    teacher_size: int | None = None
+
+    @property
+    def larger_view(self) -> Preprocess | None:
+        """For a teacher that takes more pixels. A user's transform cannot be repeated at another size."""
+        if (self.teacher_size or 0) <= self.preprocess.size or any(map(callable, self.augment)):
+            return None
+        return self.preprocess.at(self.teacher_size or 0)
 
     @property
     def classes(self) -> list[str]:
@@ -231,26 +242,50 @@ class TaskData(LightningDataModule):
 
         With `one_at_a_time`, memory holds only the task that is in use, which is decoded again then.
         """
-        faults = []
+        faults: list[str] = []
         for task in self.tasks.values():
-            for split in (split for split in splits if split not in task.stores):
-                samples = task.images.splits[split]
-                needed = len(samples) * task.preprocess.resize**2 * 3
-                from_originals = split == "train" and "resized_crop" in task.augment
-                in_memory = needed <= self._memory_left and not from_originals
-                self._memory_left -= needed * (in_memory and not one_at_a_time)
-                require(
-                    in_memory or not self.on_device,
-                    "data.on_device needs all images in memory: raise data.memory_gb, and drop resized_crop.",
+            wanted = {split: task.images.splits[split] for split in splits}
+            if "train" in splits and task.teacher_size is not None and task.images.unlabelled:
+                wanted[UNLABELLED] = task.images.unlabelled
+            for split in (split for split in wanted if split not in task.stores):
+                trains = split in ("train", UNLABELLED)
+                from_originals, larger = (
+                    trains and "resized_crop" in task.augment,
+                    trains and task.larger_view,
                 )
-                limit = 0 if from_originals else self._cache_limit
-                task.stores[split], found = open_store(samples, task.preprocess, in_memory, limit)
-                faults += found
-                if in_memory and one_at_a_time:
-                    task.stores[split] = replace(task.stores[split], decoded=None)
+                is_lent = one_at_a_time and not larger
+                store, found = self._opened(wanted[split], task.preprocess, from_originals, is_lent)
+                if larger:
+                    store = replace(
+                        store, larger=self._opened(store.samples, larger, from_originals, False)[0]
+                    )
+                if is_lent and store.decoded is not None:
+                    store = replace(store, decoded=None)
                     task.on_demand.add(split)
+                task.stores[split], faults = store, faults + found
         if faults:
             self._report(list(dict.fromkeys(faults)))
+
+    def _opened(
+        self, samples: Samples, way: Preprocess, from_originals: bool, is_lent: bool
+    ) -> tuple[Store, list[str]]:
+        """`is_lent` says that its memory will be given back until the task is in use."""
+        needed = len(samples) * way.resize**2 * 3
+        in_memory = needed <= self._memory_left and not from_originals
+        self._memory_left -= needed * (in_memory and not is_lent)
+        require(
+            in_memory or not self.on_device,
+            "data.on_device needs all images in memory: raise data.memory_gb, and drop resized_crop.",
+        )
+        return open_store(samples, way, in_memory, 0 if from_originals else self._cache_limit)
+
+    def teach(self, teacher_sizes: dict[str, int]) -> None:
+        """Say which tasks have a teacher, and its image size, before their training images are opened."""
+        for name, task in self.tasks.items():
+            if task.teacher_size != teacher_sizes.get(name):
+                task.teacher_size, task.stores, task.on_demand = teacher_sizes.get(name), {}, set()
+            if task.images.unlabelled and task.teacher_size is None and not task.stores:
+                log.warning("Ignoring the unlabelled images of task %r, because it has no teacher.", name)
 
     def described(self) -> dict[str, dict[str, Any]]:
         """What `packlight check` says of each task that is listed, but for unreadable files."""
@@ -260,7 +295,11 @@ class TaskData(LightningDataModule):
         """By task, a hash of the images and labels that it trains and validates on. Both must be open."""
         for task in self.tasks.values():
             task.fingerprint = task.fingerprint or fingerprint(
-                *(task.stores[s].samples for s in ("train", "val", HELD_SPLIT) if s in task.stores)
+                *(
+                    task.stores[s].samples
+                    for s in ("train", "val", HELD_SPLIT, UNLABELLED)
+                    if s in task.stores
+                )
             )
         return {name: task.fingerprint for name, task in self.tasks.items()}
 
@@ -319,8 +358,10 @@ class TaskData(LightningDataModule):
         size, each = self._training_batch(images), self.trainer.accumulate_grad_batches
         per_pass = batches_per_pass(images, size, shard.world_size)
 
+        unlabelled = self._store(names[0], UNLABELLED) if UNLABELLED in self.tasks[names[0]].stores else None
+
         def plan_pass(number: int) -> list[Plan]:
-            return plan_training(tasks, size, shard, (*key, number))
+            return with_unlabelled(plan_training(tasks, size, shard, (*key, number)), unlabelled)
 
         return Batches(
             plan_steps(plan_pass, per_pass, self._progress.next_batches(per_pass, each)), self.workers

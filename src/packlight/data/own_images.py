@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
+from packlight.data.layouts.archives import is_archive, unpacked
 from packlight.data.layouts.finding import read_images
 from packlight.data.layouts.folders import EXPECTED, FolderReader
 from packlight.data.layouts.reading import Choices, Reading
 from packlight.data.layouts.tree import scan
 from packlight.data.samples import Samples, Source
 from packlight.errors import listing, require
+from packlight.images.listing import images_in
 
 
 def read_own(root: Path, choices: Choices = Choices()) -> Source:  # noqa: B008  It is frozen.
@@ -19,6 +21,14 @@ def read_folder(root: Path) -> Source:
     """Class folders, as a published data set has them, whatever lies beside them."""
     require(root.is_dir(), f"there is no folder {root}. {EXPECTED}")
     return _source(root, FolderReader(scan(root), None, ()).read(), mirrorable=True)
+
+
+def read_unlabelled(root: Path) -> Samples:
+    """All the images in a folder or archive. Their labels mean nothing."""
+    folder = unpacked(root) if is_archive(root) else root
+    paths = images_in(folder) if folder.is_dir() else []
+    require(paths, f"`unlabelled` takes a folder or archive of images, and there are none in {root}.")
+    return Samples.of_files(paths, [0] * len(paths))
 
 
 def _source(root: Path, reading: Reading, mirrorable: bool | None) -> Source:

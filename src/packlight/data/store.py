@@ -26,6 +26,7 @@ class Store:
     preprocess: Preprocess
     decoded: Tensor | None = None
     cached: Path | None = None
+    larger: "Store | None" = None  # The same images, for a teacher that takes more pixels.
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -33,7 +34,7 @@ class Store:
     @property
     def streams(self) -> bool:
         """Whether a batch waits for the disk."""
-        return self.decoded is None and self.samples.are_files
+        return self.samples.are_files and (self.decoded is None or bool(self.larger and self.larger.streams))
 
     def pixels(self, indices: Tensor) -> Tensor:
         """uint8, N x `resize` x `resize` x 3."""
@@ -53,7 +54,8 @@ class Store:
 
     def to(self, device: torch.device) -> "Store":
         """The same, with what is in memory on `device`."""
-        return self if self.decoded is None else replace(self, decoded=self.decoded.to(device))
+        decoded = None if self.decoded is None else self.decoded.to(device)
+        return replace(self, decoded=decoded, larger=self.larger and self.larger.to(device))
 
 
 def open_store(

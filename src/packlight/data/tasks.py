@@ -11,7 +11,7 @@ import numpy as np
 
 from packlight.data.layouts.reading import Choices, Layout
 from packlight.data.objects import read_objects
-from packlight.data.own_images import read_own
+from packlight.data.own_images import read_own, read_unlabelled
 from packlight.data.samples import Samples, Source
 from packlight.data.sources import SOURCES
 from packlight.errors import PacklightError, listing, nearest, refuse_empty, require
@@ -24,6 +24,7 @@ _OWN = ("folder", "csv")
 DEFAULT_ROOT = "data"
 DEFAULT_HOLDOUT = 0.2
 HELD_OUT = "held-out training images"
+UNLABELLED = "unlabelled"
 HELD_SPLIT = "held_out"  # The split that always has such images, where a run asks for it.
 
 
@@ -48,6 +49,7 @@ class TaskSpec:
         path_column: The table's column of images, by its name or, without a header, its number from 1.
         label_column: Its column of labels.
         split_column: Its column that says train, val or test.
+        unlabelled: A folder or archive of images without labels, on which the task's teacher teaches.
     """
 
     name: str
@@ -65,6 +67,7 @@ class TaskSpec:
     path_column: str | None = None
     label_column: str | None = None
     split_column: str | None = None
+    unlabelled: str | None = None
 
     def __post_init__(self) -> None:
         refuse_empty("data.tasks", TaskSpec, vars(self))
@@ -109,6 +112,7 @@ class Selection:
     origins: dict[str, str]
     mirrorable: bool | None
     found: Source | None = None  # Its classes' images as they are stored, before any are held out.
+    unlabelled: Samples | None = None
 
     @property
     def holds_out(self) -> bool:
@@ -155,8 +159,13 @@ def select_tasks(
                 )
                 place = user_path(spec.root or ("." if root else DEFAULT_ROOT), user_path(root or "."))
                 source = read(kind, place, Choices.of(spec))
+            more = (
+                read_unlabelled(user_path(spec.unlabelled, user_path(root or ".")))
+                if spec.unlabelled
+                else None
+            )
             for name, classes in _class_groups(spec, source):
-                tasks.append(_select(name, spec, source, classes, holdout, seed))
+                tasks.append(replace(_select(name, spec, source, classes, holdout, seed), unlabelled=more))
         except PacklightError as error:
             raise PacklightError(f"task {spec.name!r}: {error}") from None
     repeated = [name for name, count in Counter(task.name for task in tasks).items() if count > 1]

@@ -105,14 +105,16 @@ class Distiller(nn.Module):
         student_features: int,
         temperature: float,
         dkd_beta: float,
+        narrow: bool = False,
     ) -> None:
         super().__init__()
         self.terms, self.temperature, self.dkd_beta = terms, temperature, dkd_beta
         self.parts = nn.ModuleList()
         for term in terms:
             if term.teacher is not None and term.student is not None:
+                shapes = teacher.shape(term.teacher), student.shape(term.student)
                 self.parts.append(
-                    PAIR_TERMS[term.loss](teacher.shape(term.teacher), student.shape(term.student))
+                    VIDTerm(*shapes, narrow=narrow) if term.loss == "vid" else PAIR_TERMS[term.loss](*shapes)
                 )
             elif term.loss == "vid_lp":
                 logits, features = torch.Size([teacher_logits, 1, 1]), torch.Size([student_features, 1, 1])
@@ -148,4 +150,5 @@ class Distiller(nn.Module):
         assert student.class_logits is not None
         if loss == "kd":
             return kd_loss(teacher.class_logits, student.class_logits, self.temperature)
+        labels = torch.cat([labels, teacher.class_logits[len(labels) :].argmax(1)])  # For unlabelled images.
         return dkd_loss(teacher.class_logits, student.class_logits, labels, self.temperature, self.dkd_beta)

@@ -10,6 +10,7 @@ from packlight.distill.losses import attention_loss, fitnet_loss, vid_loss
 from packlight.networks.state import NeverHalf
 
 EPS = 1e-5
+_LEAST_WIDTH = 64
 
 
 class Variance(NeverHalf):
@@ -40,9 +41,16 @@ class PairTerm(nn.Module):
     def sized(self, teacher: Tensor, student: Tensor) -> tuple[Tensor, Tensor]:
         return _pooled(teacher, self.teacher_size), _pooled(student, self.student_size)
 
-    def mean_network(self, teacher_channels: int, student_channels: int, layers: int) -> nn.Module:
-        """From the student's map to the teacher's: 1x1 convolutions without bias, with ReLU between them."""
+    def mean_network(
+        self, teacher_channels: int, student_channels: int, layers: int, narrow: bool = False
+    ) -> nn.Module:
+        """From the student's map to the teacher's: 1x1 convolutions without bias, with ReLU between them.
+
+        `narrow` halves the hidden width of a wide one, and so more than halves its cost.
+        """
         width = teacher_channels
+        if narrow and layers > 1 and not self.grows:
+            width = min(width, max(width // 2, _LEAST_WIDTH))
         parts: list[nn.Conv2d | nn.ConvTranspose2d] = [nn.Conv2d(student_channels, width, 1, bias=False)]
         if self.grows:
             side = min(4, max(self.teacher_size))
@@ -50,7 +58,8 @@ class PairTerm(nn.Module):
             while side < max(self.teacher_size):
                 parts.append(nn.ConvTranspose2d(width, width, 4, stride=2, padding=1, bias=False))
                 side *= 2
-        parts += [nn.Conv2d(width, width, 1, bias=False) for _ in range(layers - len(parts))]
+        outputs = ([width] * layers + [teacher_channels])[len(parts) + 1 :]
+        parts += [nn.Conv2d(width, channels, 1, bias=False) for channels in outputs]
         # torch's default shrinks the signal at each layer, and there is no norm to undo it.
         for part in parts:
             nn.init.kaiming_normal_(part.weight, nonlinearity="linear" if part is parts[-1] else "relu")
@@ -60,10 +69,14 @@ class PairTerm(nn.Module):
 class VIDTerm(PairTerm):
     """VID-I. With `linear`, VID-LP: the mean is an affine map of the student's features."""
 
-    def __init__(self, teacher: torch.Size, student: torch.Size, linear: bool = False) -> None:
+    def __init__(
+        self, teacher: torch.Size, student: torch.Size, linear: bool = False, narrow: bool = False
+    ) -> None:
         super().__init__(teacher, student)
         self.mean = (
-            nn.Conv2d(student[0], teacher[0], 1) if linear else self.mean_network(teacher[0], student[0], 3)
+            nn.Conv2d(student[0], teacher[0], 1)
+            if linear
+            else self.mean_network(teacher[0], student[0], 3, narrow)
         )
         self.variance = Variance(teacher[0])
 

@@ -14,11 +14,20 @@ def centre_crop(pixels: Tensor, size: int) -> Tensor:
     return pixels[:, start : start + size, start : start + size].contiguous()
 
 
-def random_crop(pixels: Tensor, size: int, generator: torch.Generator) -> Tensor:
-    """A random window of each image. One with no room to spare is first padded by an eighth, by mirroring."""
+def random_crop(
+    pixels: Tensor, size: int, generator: torch.Generator, like: tuple[int, int] | None = None
+) -> Tensor:
+    """A random window of each image. One with no room to spare is first padded by an eighth, by mirroring.
+
+    With `like`, it is the window that the same images would get at that other side and size.
+    """
     count, side = pixels.shape[:2]
-    padding = size // 8 if side == size else 0
-    starts = torch.randint(-padding, side - size + padding + 1, (2, count, 1), generator=generator)
+    drawn_side, drawn_size = like or (side, size)
+    padding = drawn_size // 8 if drawn_side == drawn_size else 0
+    starts = torch.randint(
+        -padding, drawn_side - drawn_size + padding + 1, (2, count, 1), generator=generator
+    )
+    starts = (starts * size + drawn_size // 2) // drawn_size
     window, images = (torch.arange(length, device=pixels.device) for length in (size, count))
     rows, columns = (side - 1) - ((side - 1) - (starts.to(pixels.device) + window).abs()).abs()
     flat = (images[:, None, None] * side + rows[:, :, None]) * side + columns[:, None, :]

@@ -115,7 +115,7 @@ class PackNetTask(SequenceModule):
         teachers = self.settings.teachers
         own_teachers = [task for task, entry in teachers.items() if entry.teacher == SELF]
         self._unpruned = UnprunedNetwork(self.ledger, self.packed_task, own_teachers)
-        self.distillations = Teachers(self.multihead, self.progress)
+        self.distillations = Teachers(self.multihead, self.progress, self.settings.defaults)
         for task in teachers if training else ():
             try:
                 self._add_teacher(task)
@@ -125,7 +125,7 @@ class PackNetTask(SequenceModule):
 
     def _add_teacher(self, task: str) -> None:
         entry = self.settings.teachers[task]
-        load = entry.loader(self.settings.allow_import, task)
+        load = entry.loader(self.settings.allow_import, task, self.preprocess.size)
         if entry.teacher == SELF:
             require(
                 task in self._owning,

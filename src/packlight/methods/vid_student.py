@@ -1,14 +1,18 @@
 """Distillation: one task, learnt from labels and from a teacher."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from lightning.pytorch import Callback
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from packlight.distill.distiller import Pair
+from packlight.distill.mixing import Mix
 from packlight.methods.classifier import Classifier
+from packlight.networks.backbones import NameOrModule
 from packlight.training.callbacks.teachers import Teachers
 from packlight.training.distillation import Distillation, DistillationSettings
+from packlight.training.schedule import Phase
 from packlight.training.settings import Context, Settings
 from packlight.training.teacher import Teacher
 
@@ -27,7 +31,7 @@ class VIDStudent(Classifier):
     def __init__(
         self,
         *,
-        teacher: str,
+        teacher: NameOrModule,
         teacher_task: str | None = None,
         teacher_size: int | None = None,
         losses: dict[str, float] | None = None,
@@ -36,12 +40,16 @@ class VIDStudent(Classifier):
         dkd_beta: float = 8.0,
         variance_lr_factor: float = 1.0,
         allow_import: bool = False,
+        teacher_preprocess: dict[str, Any] | None = None,
+        teacher_classes: list[str] | None = None,
+        mix: Mix | None = None,
         **kwargs: Any,
     ) -> None:
         """Distils a teacher into any backbone.
 
         Args:
-            teacher: The path of a pack, or the timm name of a pretrained network.
+            teacher: The path of a pack, the timm name of a pretrained network, or the import path of a
+                function that returns a trained one. From Python, also an nn.Module.
             teacher_task: Which task of the pack teaches, if it has several.
             teacher_size: The image side at which a pretrained teacher runs. Null is that of its weights.
             losses: The weight of each loss, like {vid: 10, kd: 4}: vid, fitnet and attention on each pair,
@@ -53,6 +61,10 @@ class VIDStudent(Classifier):
             dkd_beta: The weight that dkd gives to the classes other than the label.
             variance_lr_factor: Scales how fast VID's variances learn. 0 holds them at their start, 5.
             allow_import: Let the teacher's pack import the factory that it names as its backbone.
+            teacher_preprocess: The input of a teacher that is no pack: any of its size, mean and std.
+            teacher_classes: The names of such a teacher's classes, in the order of its logits.
+            mix: none, mixup or cutmix. Teacher and student see the same mixed images. Null is cutmix, or
+                none for a pretrained student.
         """
         super().__init__(**kwargs)
         self.arguments.add(VIDStudent.__init__, locals())
@@ -61,13 +73,23 @@ class VIDStudent(Classifier):
 
     def resolve(self, context: Context) -> StudentSettings:
         own = self.arguments.picked("distillation", "allow_import")
-        return StudentSettings(**vars(super().resolve(context)), **own)
+        return StudentSettings(**vars(super().resolve(replace(context, has_teacher=True))), **own)
+
+    def plan(self) -> list[Phase]:
+        phases = super().plan()
+        if self.settings.defaults.lr is None or any(
+            isinstance(one, _BatchNorm) for one in self.backbone.modules()
+        ):
+            return phases
+        return [
+            replace(phase, lr=phase.lr / 10) for phase in phases
+        ]  # That rate is stable only under BatchNorm.
 
     def prepare_method(self, training: bool) -> None:
-        self.distillations = Teachers(self.multihead, self.progress)
+        self.distillations = Teachers(self.multihead, self.progress, self.settings.defaults)
         if training:
             ((name, task),), chosen = self.tasks.items(), self.settings.distillation
-            load = chosen.loader(self.settings.allow_import)
+            load = chosen.loader(self.settings.allow_import, None, self.preprocess.size)
             self.distiller = self.distillations.add(name, task.classes, chosen, load).distiller
 
     def method_callbacks(self) -> list[Callback]:

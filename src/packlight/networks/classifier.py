@@ -1,7 +1,7 @@
 """What surrounds a backbone to make it the classifier of one task."""
 
 from collections import OrderedDict
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -27,6 +27,10 @@ class Preprocess:
     std: tuple[float, ...] = IMAGENET_STD
     interpolation: str = "bilinear"
     torchvision_crop: bool = False  # With `keep_aspect`: round as torchvision's Resize and CenterCrop do.
+
+    def at(self, size: int) -> "Preprocess":
+        """The same view of an image, with this many pixels."""
+        return replace(self, size=size, resize=round(self.resize * size / self.size))
 
     def to_dict(self) -> dict[str, Any]:
         """As packs and checkpoints hold it. The defaults of format 4's fields go unsaid, as before it."""

@@ -42,7 +42,7 @@ MOVED = {
     "modules.scoring": "training.scoring",
     "modules.sequence": "methods.sequence",
     "modules.taught": "released.taught",
-    "modules.teacher": "training.teacher",
+    "modules.teacher": "training.teacher distill.teacher",
     "modules.trainer_settings": "training.trainer_settings",
     "modules.vid_student": "methods.vid_student",
     "pack.bits": "packnet.bits",

@@ -17,7 +17,7 @@ class Taught(TaskModule):
 
     @cached_property
     def _teachers(self) -> Teachers:
-        return Teachers(self.multihead, self.progress)
+        return Teachers(self.multihead, self.progress, self.settings.defaults)
 
     @property
     def lessons(self) -> dict[str, Distillation]:

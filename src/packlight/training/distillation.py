@@ -3,18 +3,19 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 from packlight.distill.distiller import SAME_CLASS_LOSSES, Distiller, Pair, plan_terms
+from packlight.distill.mixing import Mix
 from packlight.errors import PacklightError, listing, nearest, refuse_empty, require
+from packlight.networks.backbones import BackboneSpec, NameOrModule
 from packlight.networks.taps import Survey
 from packlight.report.text import table
 from packlight.seeds import seeded
-from packlight.training.teacher import Teacher, load_teacher
+from packlight.training.defaults import Defaults
+from packlight.training.teacher import SELF, Teacher, load_teacher, names_a_pack, outside_teacher
 
-# Chosen on held-out training images: see docs/measurements.md.
-SAME_CLASS_DEFAULT = {"vid": 10.0, "kd": 4.0}
-TRANSFER_DEFAULT = {"vid": 30.0}
+_RELEASED = Defaults()
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class DistillationSettings:
     """A teacher for one task of a sequence, or for all.
 
     Args:
-        teacher: A pack's path, a pretrained network's name, or self: the task's own network before pruning.
+        teacher: As for VIDStudent, or self: the task's own network before pruning.
         task: The task that learns. Null is every task.
         teacher_task: Which task of the pack teaches. Null is its only one, or the one of the same name.
         teacher_size: The image side at which a pretrained teacher runs. Null is that of its weights.
@@ -31,9 +32,12 @@ class DistillationSettings:
         temperature: How much kd and dkd soften the logits.
         dkd_beta: The weight that dkd gives to the classes other than the label.
         variance_lr_factor: Scales how fast VID's variances learn.
+        teacher_preprocess: The input of a teacher that is no pack, like {size: 32, mean: [...], std: [...]}.
+        teacher_classes: The names of such a teacher's classes, in the order of its logits.
+        mix: mixup or cutmix shows teacher and student the same mixed images. Null is none.
     """
 
-    teacher: str
+    teacher: NameOrModule
     task: str | None = None
     teacher_task: str | None = None
     teacher_size: int | None = None
@@ -42,6 +46,9 @@ class DistillationSettings:
     temperature: float = 4.0
     dkd_beta: float = 8.0
     variance_lr_factor: float = 1.0
+    teacher_preprocess: dict[str, Any] | None = None
+    teacher_classes: list[str] | None = None
+    mix: Mix | None = None
 
     @classmethod
     def of(cls, entry: "DistillationSettings | dict[str, Any]") -> "DistillationSettings":
@@ -60,14 +67,54 @@ class DistillationSettings:
             self.teacher_size is None or self.teacher_size > 0,
             f"teacher_size must be 1 or more, not {self.teacher_size}.",
         )
+        given, classes = self.teacher_preprocess or {}, self.teacher_classes or []
+        unknown, size = given.keys() - {"size", "mean", "std"}, given.get("size", 1)
+        require(not unknown, f"teacher_preprocess takes size, mean and std, not {listing(sorted(unknown))}.")
+        require(
+            isinstance(size, int) and size > 0, f"the teacher's size is a number of pixels, not {size!r}."
+        )
+        require(
+            not (self.teacher_size and "size" in given),
+            "give the teacher's size once, and not in teacher_size too.",
+        )
+        require(len(set(classes)) == len(classes), "teacher_classes names a class twice.")
+        require(
+            self.mix in (None, *get_args(Mix)), f"mix is one of {listing(get_args(Mix))}, not {self.mix!r}."
+        )
+        require(
+            not (given or classes)
+            or not (self.teacher == SELF or names_a_pack(self.teacher) or self.teacher_task),
+            "a pack knows its own input and classes, so leave out teacher_preprocess and teacher_classes.",
+        )
         return replace(
             self, pairs=self.pairs and [Pair(**p) if isinstance(p, dict) else p for p in self.pairs]
         )
 
-    def loader(self, allow_import: bool, learner: str | None = None) -> Callable[[], Teacher]:
-        """What reads this teacher from its pack or its published weights."""
+    @property
+    def name(self) -> str:
+        return BackboneSpec.of(self.teacher, {}).name
+
+    def loader(
+        self, allow_import: bool, learner: str | None = None, student_size: int = 224
+    ) -> Callable[[], Teacher]:
+        """What reads this teacher from its pack, or builds it."""
+        if self.teacher_preprocess or self.teacher_classes:
+            size = {"size": self.teacher_size} if self.teacher_size else {}
+            return partial(
+                outside_teacher,
+                self.teacher,
+                size | (self.teacher_preprocess or {}),
+                self.teacher_classes,
+                student_size,
+            )
         return partial(
-            load_teacher, self.teacher, self.teacher_task, self.teacher_size, allow_import, learner
+            load_teacher,
+            self.teacher,
+            self.teacher_task,
+            self.teacher_size,
+            allow_import,
+            learner,
+            student_size,
         )
 
 
@@ -93,13 +140,22 @@ class Distillation:
         classes: list[str],
         student: Survey,
         features: int,
+        defaults: Defaults = _RELEASED,
     ) -> None:
         self.settings, self._load, self._classes = settings, load, classes
+        self.mix, self._variance_rate = settings.mix or defaults.mix, defaults.variance_rate
         self._teacher: Teacher | None = None
         teacher = load()
+        # The unpruned network is not there yet, and this one only has its shape.
+        self._checked = None if settings.teacher == SELF else teacher
         same_classes, losses = teacher.match_classes(classes), settings.losses
+        self.same_classes = same_classes
         if losses is None:
-            losses = SAME_CLASS_DEFAULT if same_classes else TRANSFER_DEFAULT
+            losses = (
+                defaults.same_class_losses
+                if same_classes or settings.teacher_classes
+                else defaults.transfer_losses
+            )
         require(
             same_classes or not any(losses.get(name) for name in SAME_CLASS_LOSSES),
             "kd and dkd need a teacher that knows the student's classes by name, and this one lacks "
@@ -108,7 +164,14 @@ class Distillation:
         survey, logits = teacher.survey()
         terms = plan_terms(losses, settings.pairs, survey, student)
         self.distiller = Distiller(
-            terms, survey, student, logits, features, settings.temperature, settings.dkd_beta
+            terms,
+            survey,
+            student,
+            logits,
+            features,
+            settings.temperature,
+            settings.dkd_beta,
+            defaults.narrow_means,
         )
         self.task_weight, self.fingerprint, self.size = (
             losses.get("task", 1.0),
@@ -131,10 +194,10 @@ class Distillation:
         """The teacher, narrowed to what the terms need. The first use after `unload` loads it."""
         if self._teacher is None:
             with seeded("teacher"):  # A resumed run loads at another moment, and must draw the same numbers.
-                teacher = self._load()
+                teacher, self._checked = self._checked or self._load(), None
             require(
                 teacher.fingerprint == self.fingerprint,
-                f"the teacher {self.settings.teacher} has changed during the run. Put it back, and resume.",
+                f"the teacher {self.settings.name} has changed during the run. Put it back, and resume.",
             )
             teacher.match_classes(self._classes)
             terms = self.distiller.terms
@@ -143,19 +206,28 @@ class Distillation:
         return self._teacher
 
     def unload(self) -> None:
-        self._teacher = None
+        self._teacher = self._checked = None
 
     def identity(self) -> list[Any]:
         """What must stay the same when a run is resumed."""
-        return [self.fingerprint, self.size, *(term.name for term in self.distiller.terms)]
+        return [
+            self.fingerprint,
+            self.size,
+            *(term.name for term in self.distiller.terms),
+            *[self.mix] * (self.mix != "none"),
+        ]
 
     def variance_groups(self) -> list[dict[str, Any]]:
         """An optimiser group for each learnt variance."""
         # A mean over channels divides each alpha's gradient by their number, and the factor undoes that:
-        # without it a variance hardly leaves its start. Weight decay would bias it.
+        # without it SGD hardly moves a variance from its start. Weight decay would bias it.
         alphas = [part.variance.alpha for part in self.distiller.vid_parts().values()]
         return [
-            {"params": [a], "lr_factor": self.settings.variance_lr_factor * len(a), "weight_decay": 0.0}
+            {
+                "params": [a],
+                "lr_factor": self.settings.variance_lr_factor * (self._variance_rate or len(a)),
+                "weight_decay": 0.0,
+            }
             for a in alphas
         ]
 
@@ -171,7 +243,7 @@ class Distillation:
             }
             for term in self.distiller.terms
         ]
-        return {"teacher": self.settings.teacher, "terms": terms}
+        return {"teacher": self.settings.name, "terms": terms}
 
 
 def _layer(survey: Survey, layer: str | None, otherwise: str) -> str:

@@ -133,13 +133,16 @@ class Method(LightningModule):
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
         """The loss under "loss", and anything else to log."""
-        images, adding = as_floats(batch.pixels), [part for part in self.parts if part.adds_loss()]
+        adding = [part for part in self.parts if part.adds_loss()]
         if not adding:
-            return {"loss": self.task_loss(self(images, batch.task), batch)}
+            return {"loss": self.task_loss(self(as_floats(batch.pixels), batch.task), batch)}
+        shown = next(filter(None, (part.shown(batch) for part in adding)), None)
+        images, labels = shown or (as_floats(batch.pixels), [(batch.labels, 1.0)])
         features = self.embed(images)
         step = Step(images, batch.labels, features, self.head(batch.task)(features))
-        added = [part.added_loss(step) for part in adding]
-        loss = task = self.task_loss(step.logits, batch)
+        added, logits = [part.added_loss(step) for part in adding], step.logits[: len(batch.labels)]
+        first, *more = (share * self.task_loss(logits, batch._replace(labels=own)) for own, share in labels)
+        loss = task = sum(more, first)
         for one in added:
             loss = one.task_weight * loss
         logged = {name: value for one in added for name, value in one.logged.items()}

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
@@ -130,9 +131,9 @@ class TaskModule(Method):
         )
         for name, count in {"steps": steps, "patience": patience}.items():
             require(count is None or count >= 1, f"{name} must be 1 or more, not {count}.")
-        self.save_hyperparameters(
-            logger=False, ignore=["backbone"] if isinstance(backbone, nn.Module) else []
-        )
+        with warnings.catch_warnings():  # A checkpoint leaves out a backbone or a teacher that is a module.
+            warnings.filterwarnings("ignore", "Attribute '(backbone|teacher)' is an instance of `nn.Module`")
+            self.save_hyperparameters(logger=False)
         self.config: dict[str, Any] | None = None  # From the command line; checkpoints carry it.
         self.run_id: str | None = None
         self._expected: dict[str, Any] | None = None
@@ -164,6 +165,7 @@ class TaskModule(Method):
         if training:
             self.data = data
             adapt_trainer(trainer, self.backbone, self.progress.schedule, data, self.settings.cuda_graphs)
+            data.teach({task: size for part in self.parts for task, size in part.teacher_sizes().items()})
         held = [HELD_SPLIT] if training and self.settings.patience else []
         data.open(*_SPLITS[stage], *held, one_at_a_time=training and self.journal is not None)
         if training:

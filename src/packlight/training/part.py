@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
+from packlight.data.batches import Batch
 from packlight.training.schedule import Phase
 
 
@@ -26,12 +27,22 @@ class BoundaryCallback(Callback):
 
 
 class Step(NamedTuple):
-    """A training batch and what the network made of it. `images` are float RGB in [0, 1]."""
+    """A training batch and what the network made of it. `images` are float RGB in [0, 1].
+
+    Unlabelled images come after those that `labels` are for.
+    """
 
     images: Tensor
     labels: Tensor
     features: Tensor
     logits: Tensor
+
+
+class Shown(NamedTuple):
+    """Float images, and the labels of the first ones: one set, or for mixed images two with their weights."""
+
+    images: Tensor
+    labels: list[tuple[Tensor, float]]
 
 
 class AddedLoss(NamedTuple):
@@ -52,6 +63,14 @@ class Part(BoundaryCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.trainer = trainer
+
+    def teacher_sizes(self) -> dict[str, int]:
+        """The image size of each task's teacher."""
+        return {}
+
+    def shown(self, batch: Batch) -> Shown | None:
+        """What the network sees of a batch, if the part decides that."""
+        return None
 
     def adds_loss(self) -> bool:
         """Whether `added_loss` applies to the phase in training."""

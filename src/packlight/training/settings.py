@@ -1,6 +1,6 @@
 """The settings of every method. They are resolved once, before anything is built, and never change."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -23,6 +23,7 @@ class Context:
     image_size: int | None
     held_out: bool  # Whether every task is validated on held-out training images.
     checkpoint: dict[str, Any] | None = None  # The `identity` and `origin` of the one that will be loaded.
+    has_teacher: bool = False
 
     @property
     def edition(self) -> int | None:
@@ -84,11 +85,14 @@ def settings_for(
 ) -> Settings:
     """Like `resolve_settings`, where something else has decided the backbone and its input."""
     overrides = [Override(**entry) if isinstance(entry, dict) else entry for entry in given.overrides or []]
-    saved, defaults = context.checkpoint, defaults_for(base, context.edition)
+    saved, is_student = context.checkpoint, context.has_teacher and not pretrained
+    defaults = defaults_for(base, context.edition, is_student)
     # A rate that comes without an optimiser has always been SGD's, and would ruin Adam.
     whole = Override(lr=given.lr, optimizer=given.optimizer, optimizer_args=given.optimizer_args)
     applied = [entry for entry in (whole, *overrides) if not (base and entry.phase == "retrain")]
     own_optimizer = any(entry.sets_optimizer for entry in applied)
+    if own_optimizer:
+        defaults = replace(defaults, lr=None, optimizer_args={}, variance_rate=None)
     if given.steps is not None:
         length = in_steps(given.steps)
     elif given.epochs is not None:
@@ -107,11 +111,11 @@ def settings_for(
         defaults=defaults,
         recipe=Recipe(
             **length,
-            lr=given.lr,
+            lr=defaults.lr if given.lr is None else given.lr,
             schedule=given.schedule or defaults.schedule,
             step_epochs=given.step_epochs,
             optimizer=given.optimizer or (SGD if own_optimizer else defaults.optimizer),
-            optimizer_args=given.optimizer_args or {},
+            optimizer_args=given.optimizer_args or defaults.optimizer_args,
             overrides=overrides,
         ),
         steps=given.steps,

@@ -1,97 +1,59 @@
-"""A teacher: a task of a pack, or a pretrained network. It is no `nn.Module`, so no module adopts it."""
+"""A teacher from what the user names: a pack, published weights, a function, or a module."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+import hashlib
+import inspect
+import pkgutil
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
-from packlight.distill.distiller import Outputs
+from packlight.distill.teacher import Teacher
 from packlight.errors import PacklightError, listing, require
 from packlight.files import user_path
+from packlight.images.listing import composed
 from packlight.inference.pack import Pack, load_pack
-from packlight.networks.backbones import BackboneSpec, build_network, native_input, sized, trial_pass
+from packlight.networks.backbones import (
+    BackboneSpec,
+    NameOrModule,
+    build_network,
+    native_input,
+    sized,
+    trial_pass,
+)
 from packlight.networks.classifier import Standardise, classifier
-from packlight.networks.taps import Survey, tapped
-from packlight.norm import fold_batchnorm
-from packlight.seeds import generator
+from packlight.networks.state import state_of
+from packlight.pack.seal import raw_bytes
+from packlight.seeds import seeded
 
 SELF = "self"  # As a task's teacher: its own network before pruning.
 
 
-@dataclass
-class Teacher:
-    """Held apart from the student, it is never trained, saved, put in train mode or wrapped by DDP."""
-
-    network: nn.Module
-    size: int
-    classes: list[str]  # Empty for a pretrained network, whose class names are not the user's.
-    fingerprint: str
-    columns: list[int] | None = None
-    taps: Sequence[str] = ()
-    needs_logits: bool = True
-
-    def __post_init__(self) -> None:
-        self.network.eval().requires_grad_(False).to(memory_format=torch.channels_last)
-
-    @property
-    def backbone(self) -> nn.Module:
-        return self.network.get_submodule("backbone")
-
-    def match_classes(self, classes: list[str]) -> bool:
-        """Whether the teacher knows all these classes. If so, `class_logits` come in their order."""
-        if set(classes) <= set(self.classes):
-            self.columns = [self.classes.index(name) for name in classes]
-        return self.columns is not None
-
-    def survey(self) -> tuple[Survey, int]:
-        """The layers that can be tapped, and the number of logits."""
-        blank = next(self.network.parameters()).new_zeros(2, 3, self.size, self.size)
-        return Survey(self.backbone, blank, "teacher"), self.network(blank).shape[1]
-
-    def narrow_to(self, taps: Sequence[str], needs_logits: bool) -> None:
-        """From now on compute only these outputs, with BatchNorm folded wherever that leaves them alone."""
-        self.taps, self.needs_logits = taps, needs_logits
-        example = torch.rand(2, 3, self.size, self.size, generator=generator("teacher"))
-        with suppress(PacklightError):  # A network that cannot be folded teaches as it is.
-            self.network = fold_batchnorm(self.network, example, [f"backbone.{name}" for name in taps])
-        self.network.to(memory_format=torch.channels_last)
-
-    @torch.no_grad()
-    def __call__(self, images: Tensor) -> Outputs:
-        """The teacher's view of the student's augmented images, at its own size, mean and deviation."""
-        if images.shape[-1] != self.size:
-            images = F.interpolate(images, self.size, mode="bilinear", antialias=images.shape[-1] > self.size)
-        logits = images.new_empty(len(images), 0)
-        with tapped(self.backbone, self.taps, stop=not self.needs_logits) as outputs:
-            logits = self.network(images)
-        has_classes = self.needs_logits and self.columns is not None
-        return Outputs(outputs, logits, logits[:, self.columns] if has_classes else None)
-
-
-def names_a_pack(teacher: str) -> bool:
+def names_a_pack(teacher: NameOrModule) -> bool:
+    if not isinstance(teacher, str):
+        return False
     is_path = teacher.endswith(".safetensors") or Path(teacher).name != teacher
     return is_path or (teacher != SELF and user_path(teacher).is_file())
 
 
 def load_teacher(
-    name: str, task: str | None, size: int | None, allow_import: bool, learner: str | None = None
+    name: NameOrModule,
+    task: str | None,
+    size: int | None,
+    allow_import: bool,
+    learner: str | None = None,
+    student_size: int = 224,
 ) -> Teacher:
-    """From a pack's path, or from the name of a backbone that has pretrained weights.
+    """From a pack's path, or from a network with its usual input and no classes.
 
     Without `task`, a pack's only task teaches, or else the one that is named like the `learner`.
     """
     require(name != SELF, "only a task that PackNetTask prunes can be its own teacher.")
-    if not names_a_pack(name):
-        require(task is None, f"teacher_task is for a pack, and there is no pack file {name!r}.")
-        spec = BackboneSpec(name)
-        native, mean, std = native_input(spec, pretrained=True)
-        network = build_network(sized(spec, size or native), pretrained=True)
-        trial_pass(spec, network, size or native)
-        return Teacher(classifier(Standardise(mean, std), network, nn.Identity()), size or native, [], name)
+    if not (isinstance(name, str) and names_a_pack(name)):
+        require(task is None, f"teacher_task is for a pack, and there is no pack file {name!r:.60}.")
+        return outside_teacher(name, {"size": size} if size else {}, None, student_size)
     pack = load_pack(name, allow_import)
     task = learner if task is None and learner in pack.tasks else task
     require(
@@ -108,3 +70,51 @@ def teacher_in(pack: Pack, task: str, size: int | None) -> Teacher:
         "teacher_size is for a pretrained teacher; a pack has its own.",
     )
     return Teacher(pack.network(packed.name), packed.preprocess.size, packed.classes, packed.seal)
+
+
+def outside_teacher(
+    given: NameOrModule, preprocess: dict[str, Any], classes: list[str] | None, student_size: int
+) -> Teacher:
+    """A network that is no pack's. Unless it has published weights, its size defaults to the student's."""
+    spec = BackboneSpec.of(given, {})
+    is_published = spec.family != "module" and not _returns_trained(spec)
+    size, mean, std = native_input(spec, pretrained=True)
+    size = size if is_published or hasattr(spec.module, "pretrained_cfg") else student_size
+    size, mean, std = (
+        preprocess.get(key, own) for key, own in (("size", size), ("mean", mean), ("std", std))
+    )
+    with nullcontext() if is_published else seeded("teacher"):  # A function then teaches as its module does.
+        network = build_network(sized(spec, size), pretrained=is_published)
+    outputs = trial_pass(spec, network, size).shape[1]
+    require(
+        classes is None or len(classes) == outputs,
+        f"the teacher gives {outputs} outputs, and teacher_classes names {len(classes or ())}.",
+    )
+    whole = classifier(Standardise(_by_channel(mean), _by_channel(std)), network, nn.Identity())
+    teacher = Teacher(whole, size, [composed(str(name)) for name in classes or ()], spec.name)
+    said = [classes, mean, std] if classes or preprocess.keys() - {"size"} else None
+    return teacher if is_published and not said else replace(teacher, fingerprint=_digest(network, said))
+
+
+def _returns_trained(spec: BackboneSpec) -> bool:
+    """Whether it is a user's function that has no `pretrained` to be asked for its weights with."""
+    with suppress(Exception):  # Building it gives the message.
+        return (
+            spec.family == "factory"
+            and "pretrained" not in inspect.signature(pkgutil.resolve_name(spec.name)).parameters
+        )
+    return False
+
+
+def _by_channel(value: Any) -> tuple[float, ...]:
+    values = list(value) if isinstance(value, list | tuple) else [value]
+    if len(values) not in (1, 3) or not all(isinstance(one, int | float) for one in values):
+        raise PacklightError(f"a mean or std in teacher_preprocess is one number or three, not {value!r}.")
+    return tuple(map(float, values * (3 // len(values))))
+
+
+def _digest(network: nn.Module, said: object) -> str:
+    digest = hashlib.sha256(ascii(said).encode())
+    for tensor in state_of(network).values():
+        digest.update(raw_bytes(tensor.detach().contiguous()).data)
+    return digest.hexdigest()

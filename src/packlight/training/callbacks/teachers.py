@@ -5,23 +5,33 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from packlight.data.batches import Batch, TaughtBatch
+from packlight.data.datamodule import data_of
+from packlight.data.store import Store
 from packlight.distill.distiller import Outputs
+from packlight.distill.mixing import Mixer
+from packlight.images.augment import centre_crop
 from packlight.inference.pack import Pack
+from packlight.networks.classifier import as_floats
+from packlight.networks.head_fitting import balanced
 from packlight.networks.state import snapshot, state_of
 from packlight.networks.taps import Survey, tapped
 from packlight.pack.ledger import Ledger
 from packlight.pack.records import Contents, TaskRecord
 from packlight.packnet.ownership import uniform_owners
 from packlight.report.text import printable
+from packlight.training.defaults import Defaults
 from packlight.training.distillation import Distillation, DistillationSettings
 from packlight.training.multihead import Multihead
-from packlight.training.part import AddedLoss, Part, Step
+from packlight.training.part import AddedLoss, Part, Shown, Step
 from packlight.training.schedule import Phase, Progress
 from packlight.training.teacher import SELF, Teacher, teacher_in
 
 log = logging.getLogger(__name__)
+_SCORED, _NEAR_CHANCE = 500, 0.15
 
 
 class Teachers(Part):
@@ -30,8 +40,10 @@ class Teachers(Part):
     The module must hold the distillers, as `distiller`, so that they are saved and shared between ranks.
     """
 
-    def __init__(self, multihead: Multihead, progress: Progress) -> None:
-        self._multihead, self._progress = multihead, progress
+    def __init__(self, multihead: Multihead, progress: Progress, defaults: Defaults) -> None:
+        self._multihead, self._progress, self._defaults = multihead, progress, defaults
+        self._scored: set[str] = set()
+        self._for_teacher: Tensor | None = None  # Of the batch that was `shown` last.
         self.by_task: dict[str, Distillation] = {}  # Empty outside `fit`: scoring needs no teacher.
 
     def add(
@@ -40,9 +52,12 @@ class Teachers(Part):
         """Check a task's teacher against the student, and print the terms of the loss."""
         images, head = self._multihead.blank_images(2), self._multihead.heads[task]
         student = Survey(self._multihead.backbone, images, "student")
-        added = self.by_task[task] = Distillation(settings, load, classes, student, head.in_features)  # type: ignore[arg-type]
+        features: Any = head.in_features
+        added = self.by_task[task] = Distillation(settings, load, classes, student, features, self._defaults)
         added.distiller.to(images.dtype)
-        log.info("%s learns from %s:\n%s\n", printable(task), printable(settings.teacher), added.overview)
+        if len(self.by_task) > 1:
+            added.unload()
+        log.info("%s learns from %s:\n%s\n", printable(task), printable(settings.name), added.overview)
         return added
 
     def of(self, phase: Phase) -> Distillation | None:
@@ -79,6 +94,30 @@ class Teachers(Part):
                 one.unload()
         if current:
             current.teacher.network.to(self._multihead.device)
+            if current.same_classes and current.settings.teacher != SELF and self.trainer.is_global_zero:
+                self._score_once(self._progress.phase.task, current.teacher)
+
+    def _score_once(self, task: str, teacher: Teacher) -> None:
+        """A teacher near chance has nearly always been given the wrong input or order of classes."""
+        if task in self._scored:
+            return
+        self._scored.add(task)
+        own = data_of(self.trainer).tasks[task]
+        samples = own.stores["val"].samples
+        samples = samples.take(balanced(samples.labels, _SCORED, 1))
+        store, device = Store(samples, own.preprocess.at(teacher.size)), self._multihead.device
+        batches = (
+            centre_crop(store.pixels(rows), teacher.size) for rows in torch.arange(len(store)).split(32)
+        )
+        found = torch.cat([teacher.classify(as_floats(batch).to(device)).cpu() for batch in batches])
+        top1, chance = float((found.numpy() == samples.labels).mean()), 1 / len(own.classes)
+        score = f"The teacher of {printable(task)} scores {top1:.1%} on {len(found):,} validation images"
+        if top1 < chance + _NEAR_CHANCE * (1 - chance):
+            log.warning(
+                "%s, which is near chance. Check its preprocessing and the order of its classes.", score
+            )
+        else:
+            log.info("%s.\n", score)
 
     def on_train_end(self, *_: Any) -> None:
         self._hooks.close()
@@ -87,10 +126,27 @@ class Teachers(Part):
     def adds_loss(self) -> bool:
         return self.of(self._progress.phase) is not None
 
+    def teacher_sizes(self) -> dict[str, int]:
+        return {
+            task: one.size if self._defaults.teacher_at_own_size else 0 for task, one in self.by_task.items()
+        }
+
+    def shown(self, batch: Batch) -> Shown:
+        mixer, labels, views = Mixer.drawn(self.by_task[batch.task].mix), batch.labels, []
+        for pixels in batch.views if isinstance(batch, TaughtBatch) else [batch.pixels]:
+            images = as_floats(pixels)
+            if mixer:  # Labelled images mix only with each other, so that their labels are known.
+                images = torch.cat([mixer(own) for own in images.tensor_split([len(labels)]) if len(own)])
+            views.append(images)
+        self._for_teacher = views[-1]
+        weighted = [(labels, 1 - mixer.share), (labels.roll(1), mixer.share)] if mixer else [(labels, 1.0)]
+        return Shown(views[0], weighted)
+
     def added_loss(self, step: Step) -> AddedLoss:
         current = self.by_task[self._progress.phase.task]
         student = Outputs(self._taps, step.features, step.logits)
-        value, terms = current.distiller(current.teacher(step.images), student, step.labels)
+        images, self._for_teacher = step.images if self._for_teacher is None else self._for_teacher, None
+        value, terms = current.distiller(current.teacher(images), student, step.labels)
         return AddedLoss(value, terms, current.task_weight)
 
 
