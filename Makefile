@@ -20,7 +20,7 @@ notebook: .venv/installed
 	$(BIN)/jupyter lab notebooks
 
 bench: .venv/installed
-	$(BIN)/pip install -q -e ".[bench]"
+	$(BIN)/pip install -q -e ".[bench,serve]"
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/inference.py
 	$(BIN)/python benchmarks/serving.py
