@@ -57,7 +57,7 @@ STUDIES: dict[str, tuple[Settings, dict[str, list[Settings]]]] = {
     ),
     "mlp": (
         {"model.backbone": "mlp", "model.backbone_args": "{hidden: 512}"},
-        {"alone": alone(0.02), "default": [{}]},
+        {"alone": alone(0.02), "default": [{}], "unmixed": [{"model.mix": "none"}]},
     ),
     "signs": (
         {**SIGNS, "model.backbone": "convnet", **UNNAMED},

@@ -64,7 +64,7 @@ class VIDStudent(Classifier):
             teacher_preprocess: The input of a teacher that is no pack: any of its size, mean and std.
             teacher_classes: The names of such a teacher's classes, in the order of its logits.
             mix: none, mixup or cutmix. Teacher and student see the same mixed images. Null is cutmix, or
-                none for a pretrained student.
+                none for a pretrained student or a teacher of other classes.
         """
         super().__init__(**kwargs)
         self.arguments.add(VIDStudent.__init__, locals())

@@ -29,7 +29,7 @@ class Defaults:
     teacher_at_own_size: bool = False
     same_class_losses: dict[str, float] = field(default_factory=lambda: {"vid": 10.0, "kd": 4.0})
     transfer_losses: dict[str, float] = field(default_factory=lambda: {"vid": 30.0})
-    mix: Mix = "none"
+    mix: Mix = "none"  # Where the teacher knows the classes.
     narrow_means: bool = False
     tuned: bool = False  # The recipe for a base: low rank, and small batches for few images.
     adam_rates: dict[str, float] = field(default_factory=lambda: {"state": 0.01, "mask": 0.02})
@@ -66,6 +66,7 @@ _FOR_A_STUDENT = replace(
     variance_rate=2.0,
     schedule="one_cycle",
     same_class_losses={"vid": 30.0, "kd": 1.0},
+    transfer_losses={"vid": 3.0},
     mix="cutmix",
     narrow_means=True,
 )

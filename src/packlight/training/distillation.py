@@ -143,13 +143,13 @@ class Distillation:
         defaults: Defaults = _RELEASED,
     ) -> None:
         self.settings, self._load, self._classes = settings, load, classes
-        self.mix, self._variance_rate = settings.mix or defaults.mix, defaults.variance_rate
         self._teacher: Teacher | None = None
         teacher = load()
         # The unpruned network is not there yet, and this one only has its shape.
         self._checked = None if settings.teacher == SELF else teacher
         same_classes, losses = teacher.match_classes(classes), settings.losses
-        self.same_classes = same_classes
+        self.same_classes, self._variance_rate = same_classes, defaults.variance_rate
+        self.mix: Mix = settings.mix or (defaults.mix if same_classes else "none")
         if losses is None:
             losses = (
                 defaults.same_class_losses
