@@ -119,7 +119,8 @@ def _around_centre_crop(image: Image.Image, way: Preprocess) -> np.ndarray:
     ends = np.minimum(starts + way.resize, scaled)  # Only the window is scaled, however long the image is.
     box = np.concatenate([starts, ends]) * np.tile(image.size, 2) / np.tile(scaled, 2)
     window = image.resize(tuple((ends - starts).tolist()), filter_of(way), tuple(box.tolist()))
-    return np.pad(window, [(0, way.resize - window.height), (0, way.resize - window.width), (0, 0)], "edge")
+    lacking = [(0, way.resize - window.height), (0, way.resize - window.width), (0, 0)]
+    return np.pad(np.asarray(window), lacking, "edge")
 
 
 def filter_of(preprocess: Preprocess) -> Image.Resampling:
