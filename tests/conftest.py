@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from support import fit
 
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A run in the background starts with it ignored.
 os.fsync = lambda _: None  # It guards against a power cut, and thousands of small files would wait for it.
 
 
