@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -26,7 +25,7 @@ from packlight.packnet.masks import WeightMasks
 
 CLASSES = 10
 SGD = {"lr": 0.01, "momentum": 0.9, "weight_decay": 5e-4}
-PRECISION = "bf16-mixed" if DEVICE.type == "cuda" else default_precision("cpu")
+PRECISION = default_precision(DEVICE.type)
 
 
 def biased_convnet() -> nn.Module:
@@ -92,7 +91,6 @@ class BareStep:
         images, self.labels = case.resident_batch()
         self.images = images.contiguous(memory_format=torch.channels_last)
         self.optimizer = torch.optim.SGD(self.network.parameters(), **SGD, fused=True)
-        self.forward: Callable[[Tensor], Tensor] = self.network
         self.masks = WeightMasks()
         self.teacher: nn.Module | None = None
 
@@ -114,7 +112,7 @@ class BareStep:
         with torch.autocast(DEVICE.type, torch.bfloat16, enabled=PRECISION == "bf16-mixed"):
             if self.teacher:
                 self.teacher(self.images)
-            loss = F.cross_entropy(self.forward(self.images), self.labels)
+            loss = F.cross_entropy(self.network(self.images), self.labels)
         loss.backward()
         self.masks.mask_gradients()
         nn.utils.clip_grad_norm_(self.network.parameters(), 1.0)
@@ -128,6 +126,24 @@ def image_folder(case: Case, root: Path, split: str) -> ImageFolder:
     augment = [crop, transforms.RandomHorizontalFlip()] if split == "train" else []
     prepare = [transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.25] * 3)]
     return ImageFolder(root / split, transforms.Compose(augment + prepare))
+
+
+class PlainLoop:
+    """An epoch of the textbook loop, in float32 and without masks. Its workers stay between epochs."""
+
+    def __init__(self, case: Case, root: Path, workers: int) -> None:
+        self.network, pinned = case.network(), DEVICE.type == "cuda"
+        self.optimizer = torch.optim.SGD(self.network.parameters(), **SGD)
+        loading = {"num_workers": workers, "persistent_workers": workers > 0, "pin_memory": pinned}
+        self.loader = DataLoader(image_folder(case, root, "train"), case.batch, shuffle=True, **loading)
+        self()
+
+    def __call__(self) -> None:
+        for batch in self.loader:
+            images, labels = (tensor.to(DEVICE, non_blocking=True) for tensor in batch)
+            self.optimizer.zero_grad()
+            F.cross_entropy(self.network(images), labels).backward()
+            self.optimizer.step()
 
 
 class UsualLoop:

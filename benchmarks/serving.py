@@ -38,8 +38,13 @@ from packlight.pack.records import TaskRecord
 from packlight.pack.seal import seal_on_base
 from packlight.training.adapter_choice import default_rank
 
-NETWORKS = {"resnet18": (64, 60), "vit_small_patch16_224": (224, 8)}  # The image size, and the rounds.
-BATCH, CLIENTS, MANY = 32, 32, 1000
+# The image size, the rounds, and the images in a batch, each of another task. The last is for a GPU.
+NETWORKS = {
+    "resnet18": (64, 60, 32),
+    "vit_small_patch16_224": (224, 8, 32),
+    "vit_base_patch16_224": (224, 10, 256),
+}
+CLIENTS, MANY = 32, 1000
 
 
 def random_pack(name: str, size: int, count: int) -> tuple[Pack, int]:
@@ -70,6 +75,11 @@ def first(pack: Pack, count: int) -> Pack:
     return Pack(replace(pack.contents, tasks=pack.contents.tasks[:count]))
 
 
+def random_images(name: str) -> torch.Tensor:
+    size, _, batch = NETWORKS[name]
+    return torch.rand(batch, 3, size, size, device=DEVICE).contiguous(memory_format=torch.channels_last)
+
+
 def percentiles(measure: str, name: str, taken: list[float]) -> None:
     median, worst = statistics.median(taken), statistics.quantiles(taken, n=100, method="inclusive")[-1]
     print(
@@ -84,29 +94,43 @@ def held_bytes() -> int:
 
 
 @torch.no_grad()
-def batches(pack: Pack, rank: int, name: str, rounds: int, folder: Path) -> None:
-    size, few = pack.preprocess("task0").size, first(pack, BATCH)
-    images = torch.rand(BATCH, 3, size, size, device=DEVICE).contiguous(memory_format=torch.channels_last)
+def mixing(pack: Pack, rank: int, name: str, _: Path) -> None:
+    (_, rounds, batch), images = NETWORKS[name], random_images(name)
+    few = first(pack, batch)
     network = pack.network("task0").to(DEVICE, memory_format=torch.channels_last)
     plain, mixed = partial(network, images), partial(few.predictor(DEVICE).logits, images, few.tasks)
     last = few.network(few.tasks[-1]).to(DEVICE)
-    torch.testing.assert_close(mixed()[-1], last(images[-1:])[0], atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        mixed()[-1], last(images[-1:])[0], atol=1e-3 if images.is_cpu else 1e-2, rtol=0
+    )
     row("Mixed batch over the plain network", name, alternate(mixed, plain, rounds + 1)[1:])
 
     layers = [f"backbone.{key.removesuffix('.weight')}" for key in pack.contents.weights]
     peer = peft.get_peft_model(copy.deepcopy(network), peft.LoraConfig(r=rank, target_modules=layers))
-    for task in few.tasks:
-        peer.add_adapter(task, peft.LoraConfig(r=rank, target_modules=layers))
+    for layer in list(peer.modules()):  # In place of `add_adapter`, which takes minutes for hundreds.
+        for table in (*vars(layer).values(), *layer.children()):
+            if (
+                isinstance(table, dict | torch.nn.ModuleDict)
+                and "default" in table
+                and table is not layer._modules
+            ):
+                table.update({task: copy.deepcopy(table["default"]) for task in few.tasks})
     theirs = partial(peer.eval(), images, adapter_names=few.tasks)
     row("PEFT's over the plain network", name, alternate(theirs, plain, rounds // 2 + 1)[1:])
 
+
+def many(pack: Pack, _: int, name: str, folder: Path) -> None:
+    (_, rounds, batch), images = NETWORKS[name], random_images(name)
+    few = first(pack, batch)
+    mixed = partial(few.predictor(DEVICE).logits, images, few.tasks)
+    mixed()
     pack.save(file := folder / "many.safetensors")
     before, predictor = held_bytes(), load_pack(file).predictor(DEVICE)
 
     def from_many() -> None:
-        predictor.logits(images, [f"task{number}" for number in torch.randperm(MANY)[:BATCH].tolist()])
+        predictor.logits(images, [f"task{number}" for number in torch.randperm(MANY)[:batch].tolist()])
 
-    row(f"From {MANY:,} tasks over from {BATCH}", name, alternate(from_many, mixed, rounds + 1)[1:])
+    row(f"From {MANY:,} tasks over from {batch}", name, alternate(from_many, mixed, rounds + 1)[1:])
     percentiles(f"A batch from {MANY:,} tasks", name, [seconds(from_many) for _ in range(2 * rounds)])
     held, stored = (held_bytes() - before) / 1e6, file.stat().st_size / 1e6
     print(f"| Tensors held for {MANY:,} tasks, MB | {name} | {held:.0f} | the file: {stored:.0f} | 1 |")
@@ -141,32 +165,33 @@ def load(port: int, tasks: list[str], photo: bytes, clients: int, each: int, tak
         list(pool.map(client, range(clients)))
 
 
-def servers(pack: Pack, name: str, rounds: int, folder: Path) -> None:
-    size, one, few = pack.preprocess("task0").size, first(pack, 1), first(pack, BATCH)
+def servers(pack: Pack, _: int, name: str, folder: Path) -> None:
+    size, rounds, batch = NETWORKS[name]
+    one, few = first(pack, 1), first(pack, batch)
     to_pil_image(torch.rand(3, size, size)).save(jpeg := io.BytesIO(), "JPEG")
     photo, each, busy, idle = jpeg.getvalue(), max(rounds // 4, 2), list[float](), list[float]()
     with running(one, folder / "one") as one_port, running(few, folder / "few") as few_port:
         alone = partial(load, one_port, one.tasks, photo, CLIENTS, each, [])
         mixed = partial(load, few_port, few.tasks, photo, CLIENTS, each, busy)
-        row(f"Requests a second, {BATCH} tasks over one", name, alternate(alone, mixed, 8)[1:])
-        row(f"Requests a second, {BATCH} tasks", name, [CLIENTS * each / seconds(mixed) for _ in range(3)])
+        row(f"Requests a second, {batch} tasks over one", name, alternate(alone, mixed, 8)[1:])
+        row(f"Requests a second, {batch} tasks", name, [CLIENTS * each / seconds(mixed) for _ in range(3)])
         load(few_port, few.tasks, photo, 1, 100, idle)
     percentiles(f"A request among {CLIENTS} clients", name, busy)
     percentiles("A request alone", name, idle)
 
 
+PARTS = {part.__name__: part for part in (mixing, many, servers)}
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
-    parser.add_argument("--only", choices=["batches", "servers"])
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS)[:2])
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     options = parser.parse_args()
     keep_freed_memory()
     header()
     for name in options.networks:
-        size, rounds = NETWORKS[name]
-        pack, rank = random_pack(name, size, BATCH if options.only == "servers" else MANY)
+        size, _, batch = NETWORKS[name]
+        pack, rank = random_pack(name, size, MANY if "many" in options.only else batch)
         with tempfile.TemporaryDirectory() as scratch:
-            if options.only != "servers":
-                batches(pack, rank, name, rounds, Path(scratch))
-            if options.only != "batches":
-                servers(pack, name, rounds, Path(scratch))
+            for part in options.only:
+                PARTS[part](pack, rank, name, Path(scratch))

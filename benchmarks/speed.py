@@ -1,22 +1,19 @@
 """The training speed figures of docs/measurements.md, each a ratio within one process."""
 
 import argparse
-import json
 import logging
 import os
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import ClassVar
 
 import peers
 import torch
-from lightning.pytorch import Callback, Trainer
 from loops import BareStep, Case, UsualLoop
-from timing import DEVICE, alternate, header, now, quiet_fit, row, seconds
+from timing import DEVICE, alternate, header, quiet_fit, row, seconds
+from turns import Turns
 
 from packlight.cli.hardware import keep_freed_memory
 from packlight.distill.losses import mutual_information, vid_loss
@@ -30,43 +27,6 @@ LARGE = (
     else [Case("resnet18", 64, steps=15)]
 )
 PAIRED = {"convnet": ["block3", "block4"], "resnet18": ["layer3", "layer4"], "resnet50": ["layer3", "layer4"]}
-
-
-class Turns(Callback):
-    """Gives each rival an epoch before each epoch of a real fit, and times them all.
-
-    `steps` is the fit's training steps with their loading. `epoch` adds validation, pruning and all files.
-    """
-
-    rivals: ClassVar[dict[str, Callable[[], object]]] = {}
-    times: ClassVar[dict[str, list[float]]] = defaultdict(list)
-
-    def on_train_epoch_start(self, trainer: Trainer, _: object) -> None:
-        if trainer.current_epoch:
-            self.on_train_end()
-        for name, rival in self.rivals.items():
-            self.times[name].append(seconds(rival))
-        self._epoch_start = now()
-
-    def on_train_batch_start(self, _trainer: Trainer, _module: object, _batch: object, index: int) -> None:
-        if index == 0:
-            self._steps_start = now()
-
-    def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
-        if trainer.is_last_batch:
-            self.times["steps"].append(now() - self._steps_start)
-
-    def on_train_end(self, *_: object) -> None:
-        self.times["epoch"].append(now() - self._epoch_start)
-
-    @classmethod
-    def during_fit(cls, folder: Path, flags: list[str], **rivals: Callable[[], object]) -> None:
-        cls.rivals, cls.times = rivals, defaultdict(list)
-        quiet_fit(folder, *flags, f"--trainer.callbacks={json.dumps([{'class_path': f'{__name__}.Turns'}])}")
-
-    @classmethod
-    def ratios(cls, first: str, second: str) -> list[float]:
-        return [a / b for a, b in zip(cls.times[first], cls.times[second], strict=True)]
 
 
 def warm_epoch(step: Callable[[], object], case: Case) -> Callable[[], object]:
@@ -87,8 +47,6 @@ def fit(case: Case, scratch: Path) -> None:
         "--model.epochs=1",
         "--model.retrain_epochs=1",
     ]
-    if DEVICE.type == "cuda":
-        flags += ["--data.on_device=true", f"--model.cuda_graphs={json.dumps(case == CONVNET)}"]
     Turns.during_fit(
         scratch / "run", flags, bare=warm_epoch(BareStep(case), case), usual=UsualLoop(case, root)
     )
@@ -164,14 +122,7 @@ def avalanche(case: Case, scratch: Path) -> None:
     row("Avalanche's whole sequence over ours", case, ratios)
 
 
-def compiling(case: Case, _: Path) -> None:
-    if case == CONVNET or DEVICE.type == "cuda":
-        fast, eager = BareStep(case), BareStep(case)
-        fast.forward = torch.compile(fast.network)
-        row("Compiled step over the eager step", case, alternate(fast, eager, case.steps + 1)[1:])
-
-
-PARTS = {part.__name__: part for part in (masks, fit, vid, vid_profile, avalanche, compiling)}
+PARTS = {part.__name__: part for part in (masks, fit, vid, vid_profile, avalanche)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -10,10 +10,12 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
 import torch
+from lightning.pytorch import Callback
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from PIL import Image
 from torch import nn
@@ -250,6 +252,23 @@ def unchanged(folder, size=8):
     """For each task, whether the pack gives the logits that its live network gave when it was finished."""
     tasks = pack_of(folder).tasks
     return [torch.equal(logits(folder, task, size), witnessed_logits(folder, task, size)) for task in tasks]
+
+
+class Dawdle(Callback):
+    """Waits in the middle of an epoch of the second task until the process is signalled."""
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        if trainer.current_epoch == 4 and index == 1 and not Path("waiting").exists():
+            Path("waiting").touch()
+            while not trainer.received_sigterm:
+                time.sleep(0.05)
+
+
+class NeverWaits(Callback):
+    """Makes it an error to wait for the GPU, from an epoch's second step to its last, loading included."""
+
+    def on_train_batch_end(self, trainer, *_):
+        torch.cuda.set_sync_debug_mode(0 if trainer.is_last_batch else "error")
 
 
 def dropout_net():

@@ -3,7 +3,8 @@
 import hashlib
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,10 +22,21 @@ def generator(*key: object) -> torch.Generator:
 
 @contextmanager
 def seeded(*key: object) -> Iterator[None]:
-    """Seed torch's CPU generator by `key`, and put it back afterwards."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive_seed(*key))
+    """Seed torch's generators by `key`, the CPU's and the current GPU's, and put them back afterwards."""
+    seed = derive_seed(*key)
+    with torch.random.fork_rng(devices=[]), ExitStack() as afterwards:
+        torch.default_generator.manual_seed(seed)
+        if gpu := _gpu_in_use():
+            afterwards.callback(gpu.set_rng_state, gpu.get_rng_state())
+            gpu.manual_seed(seed)
         yield
+
+
+def _gpu_in_use() -> Any:
+    """Its module, such as `torch.cuda`. Asking must not start CUDA, or no rank could be forked afterwards."""
+    device = torch.accelerator.current_accelerator()
+    module = device and torch.get_device_module(device)
+    return module if module and getattr(module, "is_initialized", module.is_available)() else None
 
 
 @contextmanager

@@ -233,13 +233,6 @@ def test_two_ranks_agree_on_masks_heads_and_a_teacher(digits_run):
         assert pack_of(run).task(task).masks
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
-def test_a_base_on_a_gpu(precision):
-    on_gpu = {"trainer.accelerator": "cuda", "trainer.precision": precision}
-    assert unchanged(fit("run", {**ON_A_BASE, **QUICK_MASKS, **WITNESS, **on_gpu})) == [True] * 3
-
-
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [

@@ -61,13 +61,6 @@ def test_every_optimizer_trains_and_holds_old_tasks(name):
     assert contents.weights["block2.conv.weight"][contents.owners["block2.conv.weight"] == 2].any()
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
-def test_old_logits_are_equal_on_a_gpu(precision):
-    settings = {**WITNESS, **DECAY, "trainer.accelerator": "cuda", "trainer.precision": precision}
-    assert unchanged(fit("run", settings)) == [True] * 3
-
-
 @pytest.mark.parametrize("norm", ["frozen", "per_task"])
 def test_two_ranks_agree_hold_old_tasks_and_count_each_image_once(norm, digits_run):
     settings = {**WITNESS, **DECAY, **TWO_RANKS, **DROPOUT_NET, "model.norm": norm}

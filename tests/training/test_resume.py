@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch import Callback
 from support import DROPOUT_NET, cli, fit, fit_args, pack_bytes, pack_of, refusal, results, start
 
 from packlight.training.callbacks import checkpoints
@@ -60,22 +59,9 @@ def test_a_run_stopped_by_max_epochs_goes_on(settings, capsys):
     assert pack_bytes("stopped") == pack_bytes(fit("whole", settings))
 
 
-class Dawdle(Callback):
-    """Waits in the middle of an epoch of the second task until the process is signalled."""
-
-    def on_train_batch_end(self, trainer, module, outputs, batch, index):
-        if trainer.current_epoch == 4 and index == 1 and not Path("waiting").exists():
-            Path("waiting").touch()
-            while not trainer.received_sigterm:
-                time.sleep(0.05)
-
-
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGTERM])
 def test_a_killed_run_fails_and_resumes_exactly(sent, digits_run):
-    shutil.copy(__file__, "dawdling.py")
-    process = start(
-        *fit_args("run", {"trainer.callbacks": [{"class_path": "dawdling.Dawdle"}]}), output="log"
-    )
+    process = start(*fit_args("run", {"trainer.callbacks": [{"class_path": "support.Dawdle"}]}), output="log")
     while not Path("waiting").exists():
         assert process.is_alive()
         time.sleep(0.05)

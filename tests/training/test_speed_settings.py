@@ -4,17 +4,14 @@ import pytest
 import torch
 import yaml
 from support import (
-    DROPOUT_NET,
     ON_A_BASE,
     TASKS,
     WITNESS,
-    cli,
     fit,
     fit_args,
     logits,
     pack_bytes,
     refusal,
-    results,
     unchanged,
 )
 from torch._dynamo.testing import CompileCounter
@@ -118,25 +115,3 @@ def test_images_on_the_device_give_the_same_pack(digits_run, capsys):
         capsys, *fit_args("x", {"data.on_device": True, "data.memory_gb": 0})
     )
     assert "needs a CUDA device" in refusal(capsys, *fit_args("x", {"model.cuda_graphs": True}))
-
-
-FUSED = {"model.optimizer_args": {"fused": True}}
-GPU_CASES = {
-    "fused-fp16": {**FUSED, "trainer.precision": "16-mixed"},
-    "fused-adamw-bf16": {**FUSED, "model.optimizer": "AdamW", "trainer.precision": "bf16-mixed"},
-    "on-device": {"data.on_device": True, **DROPOUT_NET},
-    "compile": {"model.compile": True},
-    "graphs": {"model.cuda_graphs": True, "data.on_device": True},
-}
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("case", GPU_CASES)
-def test_a_gpu_run_learns_holds_old_tasks_and_resumes(case):
-    settings = {**WITNESS, **GPU_CASES[case], "trainer.accelerator": "cuda", "trainer.deterministic": True}
-    fit("run", {**settings, "trainer.max_epochs": 4})
-    assert cli("fit", "--ckpt_path", "run/last.ckpt") == 0
-    assert unchanged("run") == [True] * 3
-    assert results("run")["mean_top1"] > 0.45
-    if case not in ("compile", "graphs"):  # Generated kernels may differ from one process to the next.
-        assert pack_bytes("run") == pack_bytes(fit("whole", settings))

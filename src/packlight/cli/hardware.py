@@ -15,10 +15,19 @@ def has_bfloat16() -> bool:
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
+def gpu_has_bfloat16() -> bool:
+    """NVIDIA's have the instructions from Ampere on. Earlier ones emulate them, slowly."""
+    return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def default_precision(accelerator: Any) -> str:
-    """Mixed on a CPU that has the instructions. Elsewhere float32, until mixed has been tried on a GPU."""
-    on_cpu = accelerator == "cpu" or (accelerator == "auto" and not torch.accelerator.is_available())
-    return "bf16-mixed" if on_cpu and has_bfloat16() else "32-true"
+    """Mixed on a CPU or a CUDA device that has the instructions, and elsewhere float32."""
+    if accelerator in ("auto", "gpu", "cuda") and torch.cuda.device_count():
+        faster = gpu_has_bfloat16()
+    else:
+        on_cpu = accelerator == "cpu" or (accelerator == "auto" and not torch.backends.mps.is_available())
+        faster = on_cpu and has_bfloat16()
+    return "bf16-mixed" if faster else "32-true"
 
 
 def keep_freed_memory() -> None:

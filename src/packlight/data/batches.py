@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from packlight.data.store import Store
+from packlight.devices import sent
 from packlight.images.augment import centre_crop, random_crop, random_flip, random_resized_crop
 from packlight.images.decoding import UnreadableImageError, filter_of, open_image
 from packlight.images.transforms import Transforms
@@ -30,7 +31,7 @@ class Batch(NamedTuple):
     sizes: tuple[int, ...] = ()
 
     def to(self, device: torch.device) -> "Batch":
-        return self._replace(pixels=self.pixels.to(device), labels=self.labels.to(device))
+        return self._replace(pixels=sent(self.pixels, device), labels=sent(self.labels, device))
 
 
 class TaughtBatch(NamedTuple):
@@ -46,8 +47,8 @@ class TaughtBatch(NamedTuple):
     sizes: tuple[int, ...] = ()
 
     def to(self, device: torch.device) -> "TaughtBatch":
-        views = tuple(view.to(device) for view in self.views)
-        return TaughtBatch(views[0][: len(self.labels)], self.labels.to(device), self.task, views)
+        views = tuple(sent(view, device) for view in self.views)
+        return TaughtBatch(views[0][: len(self.labels)], sent(self.labels, device), self.task, views)
 
 
 class Shard(NamedTuple):

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol, get_args
 
 import torch
@@ -36,6 +37,7 @@ from packlight.data.tasks import (
     in_order,
     select_tasks,
 )
+from packlight.devices import sent
 from packlight.errors import PacklightError, listing, refuse_empty, require
 from packlight.images.augment import centre_crop
 from packlight.images.transforms import Transforms
@@ -44,6 +46,7 @@ from packlight.networks.classifier import Preprocess, as_floats
 log = logging.getLogger(__name__)
 
 _USUAL_BATCH, _SMALL_BATCH = 64, 16
+_DEVICE_SHARE = 0.1  # Of a GPU's memory, for images that nobody asked to keep there.
 
 
 class Scheduled(Protocol):
@@ -91,6 +94,16 @@ class Task:
         return self.preprocess.at(self.teacher_size or 0)
 
     @property
+    def nbytes(self) -> int:
+        return sum(store.nbytes for store in self.stores.values())
+
+    @property
+    def needs_host(self) -> bool:
+        """Whether workers or a user's transforms make its batches."""
+        streams = any(store.streams for split, store in self.stores.items() if split not in self.on_demand)
+        return streams or any(map(callable, self.augment))
+
+    @property
     def classes(self) -> list[str]:
         return self.images.classes
 
@@ -116,7 +129,7 @@ class TaskData(LightningDataModule):
         split_seed: int | None = 0,
         memory_gb: float = 4.0,
         disk_gb: float = 20.0,
-        on_device: bool = False,
+        on_device: bool | None = None,
         workers: int | None = None,
         skip_unreadable: bool = False,
     ) -> None:
@@ -141,6 +154,7 @@ class TaskData(LightningDataModule):
             memory_gb: Splits are decoded into memory until this is used up.
             disk_gb: The others are decoded into a cache on disk while it stays within this. The rest stream.
             on_device: Keep the images on the accelerator, and augment them there. All must fit memory_gb.
+                Null does so on a CUDA device, if they take at most a tenth of its memory.
             workers: Processes that decode streamed images. Null is torch's thread count, at most 8.
             skip_unreadable: Leave out files that cannot be decoded, in place of stopping.
         """
@@ -243,6 +257,7 @@ class TaskData(LightningDataModule):
         With `one_at_a_time`, memory holds only the task that is in use, which is decoded again then.
         """
         faults: list[str] = []
+        vars(self).pop("_stays_on_device", None)
         for task in self.tasks.values():
             wanted = {split: task.images.splits[split] for split in splits}
             if "train" in splits and task.teacher_size is not None and task.images.unlabelled:
@@ -345,10 +360,21 @@ class TaskData(LightningDataModule):
             decoded, faults = open_store(stores[split].samples, task.preprocess, in_memory=True)
             require(not faults, f"an image has changed during the run: {''.join(faults[:1])}")
             stores[split], self._in_use = decoded, task
-        if self.on_device:
+        if self._stays_on_device:
             assert self.trainer is not None
             stores[split] = stores[split].to(self.trainer.strategy.root_device)
         return stores[split]
+
+    @cached_property
+    def _stays_on_device(self) -> bool:
+        device = self.trainer and self.trainer.strategy.root_device
+        if self.on_device is not None or not device or device.type != "cuda":
+            return bool(self.on_device)
+        tasks = self.tasks.values()
+        needed = sum(task.nbytes for task in tasks if not task.on_demand)
+        needed += max((task.nbytes for task in tasks if task.on_demand), default=0)
+        room = _DEVICE_SHARE * torch.cuda.get_device_properties(device).total_memory
+        return needed <= room and not any(task.needs_host for task in tasks)
 
     def train_dataloader(self) -> Batches:
         assert self.trainer is not None
@@ -396,7 +422,7 @@ class TaskData(LightningDataModule):
         """These images of a task's split, unaugmented, in batches of float RGB in [0, 1]."""
         store = self._store(name, split)
         for batch in indices.split(self.batch_size):
-            yield as_floats(centre_crop(store.pixels(batch), store.preprocess.size).to(device))
+            yield as_floats(sent(centre_crop(store.pixels(batch), store.preprocess.size), device))
 
     def evaluation_batches(self, names: Iterable[str], split: str) -> Batches:
         """This rank's part of a split, unaugmented, task after task."""

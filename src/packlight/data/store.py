@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from packlight.data.cache import CacheEntry
 from packlight.data.samples import Samples
+from packlight.devices import sent
 from packlight.images.decoding import Item, UnreadableImageError, open_image, square_pixels
 from packlight.networks.classifier import Preprocess
 
@@ -36,10 +37,15 @@ class Store:
         """Whether a batch waits for the disk."""
         return self.samples.are_files and (self.decoded is None or bool(self.larger and self.larger.streams))
 
+    @property
+    def nbytes(self) -> int:
+        """Of its decoded pixels, wherever they are."""
+        return len(self) * self.preprocess.resize**2 * 3 + (self.larger.nbytes if self.larger else 0)
+
     def pixels(self, indices: Tensor) -> Tensor:
         """uint8, N x `resize` x `resize` x 3."""
         if self.decoded is not None:
-            return self.decoded.index_select(0, indices.to(self.decoded.device))
+            return self.decoded.index_select(0, sent(indices, self.decoded.device))
         batch = np.empty((len(indices), self.preprocess.resize, self.preprocess.resize, 3), np.uint8)
         if self.cached is not None and self.cached.exists():
             # Not a memory map, whose pages would count towards the process's memory.

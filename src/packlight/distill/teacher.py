@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from packlight.devices import sent
 from packlight.distill.distiller import Outputs
 from packlight.errors import PacklightError
 from packlight.networks.taps import Survey, tapped
@@ -61,12 +62,15 @@ class Teacher:
         with tapped(self.backbone, self.taps, stop=not self.needs_logits) as outputs:
             logits = self.network(images)
         has_classes = self.needs_logits and self.columns is not None
-        return Outputs(outputs, logits, logits[:, self.columns] if has_classes else None)
+        return Outputs(outputs, logits, self._in_class_order(logits) if has_classes else None)
 
     @torch.no_grad()
     def classify(self, images: Tensor) -> Tensor:
         """The number of the student's class that it takes each image for."""
-        return self.network(self._sized(images))[:, self.columns].argmax(1)
+        return self._in_class_order(self.network(self._sized(images))).argmax(1)
+
+    def _in_class_order(self, logits: Tensor) -> Tensor:
+        return logits[:, sent(torch.tensor(self.columns), logits.device)]
 
     def _sized(self, images: Tensor) -> Tensor:
         if images.shape[-1] == self.size:

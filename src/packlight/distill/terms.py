@@ -1,11 +1,13 @@
 """The terms of a distillation loss that have parameters or need maps of one size."""
 
 import math
+from functools import cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from packlight.devices import sent
 from packlight.distill.losses import attention_loss, fitnet_loss, vid_loss
 from packlight.networks.state import NeverHalf
 
@@ -105,4 +107,18 @@ class AttentionTerm(PairTerm):
 
 
 def _pooled(maps: Tensor, size: tuple[int, int]) -> Tensor:
-    return maps if maps.shape[2:] == size else F.adaptive_avg_pool2d(maps, size)
+    """Adaptive average pooling. torch's has no deterministic gradient on CUDA, and on MPS few sizes."""
+    if maps.shape[2:] == size:
+        return maps
+    if maps.is_cpu:
+        return F.adaptive_avg_pool2d(maps, size)
+    down, across = (
+        _averaging(*sides, maps.device).to(maps.dtype) for sides in zip(maps.shape[2:], size, strict=True)
+    )
+    return down.T @ maps @ across
+
+
+@cache
+def _averaging(before: int, after: int, device: torch.device) -> Tensor:
+    """The matrix, `before` x `after`, that pools along one axis."""
+    return sent(F.adaptive_avg_pool1d(torch.eye(before), after), device)

@@ -32,7 +32,7 @@ def as_image(given: Any) -> Image.Image:
         return given
     is_tensor = isinstance(given, Tensor)
     if is_tensor:
-        given = (given.double() if given.is_floating_point() else given).numpy(force=True)
+        given = (given.cpu().double() if given.is_floating_point() else given).numpy(force=True)
     values = np.asarray(given)
     if values.ndim == 3 and values.shape[0] in _CHANNELS and (is_tensor or values.shape[2] not in _CHANNELS):
         values = values.transpose(1, 2, 0)

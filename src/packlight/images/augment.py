@@ -7,6 +7,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from packlight.devices import sent
+
 
 def centre_crop(pixels: Tensor, size: int) -> Tensor:
     """The central `size` x `size` of square images, N x S x S x 3."""
@@ -28,15 +30,16 @@ def random_crop(
         -padding, drawn_side - drawn_size + padding + 1, (2, count, 1), generator=generator
     )
     starts = (starts * size + drawn_size // 2) // drawn_size
-    window, images = (torch.arange(length, device=pixels.device) for length in (size, count))
-    rows, columns = (side - 1) - ((side - 1) - (starts.to(pixels.device) + window).abs()).abs()
-    flat = (images[:, None, None] * side + rows[:, :, None]) * side + columns[:, None, :]
+    places = (side - 1) - ((side - 1) - (starts + torch.arange(size)).abs()).abs()
+    places[0] = (torch.arange(count)[:, None] * side + places[0]) * side
+    rows, columns = sent(places, pixels.device)
+    flat = rows[:, :, None] + columns[:, None, :]
     return pixels.reshape(-1, 3).index_select(0, flat.view(-1)).view(count, size, size, 3)
 
 
 def random_flip(pixels: Tensor, generator: torch.Generator) -> Tensor:
     """Mirror each image left to right with probability one half."""
-    chosen = (torch.rand(len(pixels), generator=generator) < 0.5).nonzero()[:, 0].to(pixels.device)
+    chosen = sent((torch.rand(len(pixels), generator=generator) < 0.5).nonzero()[:, 0], pixels.device)
     return pixels.index_copy(0, chosen, pixels.index_select(0, chosen).flip(2))
 
 

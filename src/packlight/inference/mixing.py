@@ -215,5 +215,6 @@ def _by_group(up: Tensor, groups: int) -> Tensor:
     """B as a block-diagonal matrix, so that each output reads only its own group's Ax."""
     if groups == 1:
         return up
-    blocks = up.unflatten(1, (groups, -1))[:, :, :, None] * torch.eye(groups).to(up)[:, None, :, None]
+    ones = torch.eye(groups, dtype=up.dtype, device=up.device)
+    blocks = up.unflatten(1, (groups, -1))[:, :, :, None] * ones[:, None, :, None]
     return blocks.flatten(3).flatten(1, 2)

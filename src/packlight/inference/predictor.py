@@ -7,12 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from packlight.devices import sent
 from packlight.errors import require
 from packlight.images.decoding import Given, as_item
 from packlight.inference.answers import Answerer, check_options
 from packlight.inference.routing import KNOWN_RATE
 from packlight.inference.shared_backbone import SharedBackbone
 from packlight.networks.classifier import Standardise
+from packlight.networks.state import State
 from packlight.pack.records import Contents, TaskRecord
 
 _BATCH = 64
@@ -22,7 +24,8 @@ class Predictor:
     """Every task of a pack on one backbone, whose weights never change. Get one from `Pack.predictor`."""
 
     def __init__(self, backbone: nn.Module, contents: Contents, device: torch.device | str) -> None:
-        self._backbone, self._device = SharedBackbone(backbone, contents, device), device
+        self._backbone, self._device = SharedBackbone(backbone, contents, device), torch.device(device)
+        self._heads: dict[str, State] = {}  # On the device, from their first use on.
         self.tasks = {task.name: task for task in self._backbone.contents.tasks}
         first = self._backbone.contents.tasks[0]  # The tasks of a pack share its mean and deviation.
         standardise = Standardise(first.preprocess.mean, first.preprocess.std)
@@ -66,7 +69,7 @@ class Predictor:
 
     def features(self, batch: Tensor, task: str | None = None) -> Tensor:
         """What a task's head gets for a float batch, N x F. Without a task, the reference features."""
-        images = self._standardise(batch.to(self._device))
+        images = self._standardise(sent(batch, self._device))
         if task is None:
             return self._backbone.reference(images)
         return self._backbone.features(images, [self.task(task).name] * len(images))
@@ -78,14 +81,16 @@ class Predictor:
             not isinstance(tasks, str) and len(tasks) == len(batch),
             f"give a list with one task name for each of the {len(batch)} rows.",
         )
-        heads = [self.task(task).head for task in tasks]
+        heads = list(map(self._head, tasks))
         if not heads:
             return []
-        features = self._backbone.features(self._standardise(batch.to(self._device)), tasks)
-        return [
-            F.linear(row, **{name: tensor.to(self._device) for name, tensor in head.items()})
-            for row, head in zip(features, heads, strict=True)
-        ]
+        features = self._backbone.features(self._standardise(sent(batch, self._device)), tasks)
+        return [F.linear(row, **head) for row, head in zip(features, heads, strict=True)]
+
+    def _head(self, task: str) -> State:
+        if task not in self._heads:
+            self._heads[task] = {key: own.to(self._device) for key, own in self.task(task).head.items()}
+        return self._heads[task]
 
     def task(self, name: str) -> TaskRecord:
         """The task's record, or an error that lists those there are."""

@@ -1,15 +1,17 @@
 """One backbone in memory, which gives the features of any task of a pack."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from threading import Lock
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from packlight.adapters import ADAPTERS
-from packlight.adapters.protocol import ByRow, Factors
+from packlight.adapters.protocol import ByRow
+from packlight.devices import sent
 from packlight.inference.mixing import Mixing, UnmixableError
 from packlight.inference.reference import Reference
 from packlight.networks.classifier import Pool
@@ -18,7 +20,9 @@ from packlight.pack.records import Contents, TaskRecord
 from packlight.seeds import generator
 
 _CACHE_BYTES = 512 << 20  # For the whole weights of the tasks that ran last.
-_TOLERANCE = 1e-4  # How far a mixed pass may be from the tasks' own, relative to the features' size.
+# How far a mixed pass may be from the tasks' own, relative to the features' size. A GPU rounds the inputs of
+# convolutions to the ten bits of TF32.
+_TOLERANCE, _GPU_TOLERANCE = 1e-4, 5e-3
 
 
 class SharedBackbone:
@@ -30,7 +34,7 @@ class SharedBackbone:
         for tensor in self._state.values():
             tensor.data = _channels_last(tensor.data)
         self._keys = {id(tensor): key for key, tensor in self._state.items()}
-        self._caching, self._device = caching_layers(backbone), device
+        self._caching, self._device = caching_layers(backbone), torch.device(device)
         # On a CPU these are the backbone's own tensors, so the base is held once.
         self._host = {key: tensor.detach().cpu() for key, tensor in self._state.items()}
         self.contents = replace(
@@ -42,6 +46,8 @@ class SharedBackbone:
         # A pack's only task is faster with its adapter folded into the weights.
         several = contents.base and len(contents.tasks) > 1
         self._mixable = {task.name: task for task in self.contents.tasks if several and _goes_by_row(task)}
+        self._numbers = {name: number for number, name in enumerate(self._mixable)}
+        self._resident: dict[str, ByRow | None] = {}
         size = sum(tensor.nbytes for tensor in self._host.values())
         self._changed_by = lru_cache(max(_CACHE_BYTES // max(size, 1), 2))(
             partial(_changed_tensors, self.contents, self._host, device)
@@ -69,15 +75,38 @@ class SharedBackbone:
                 if task is None
                 else self._alone(task, own)
                 for task, rows in groups.items()
-                for own in [images if len(groups) == 1 else images[rows]]
+                for own in [images if len(groups) == 1 else images[sent(torch.tensor(rows), self._device)]]
             ]
-        return torch.cat(found)[torch.tensor([row for rows in groups.values() for row in rows]).argsort()]
+        order = torch.tensor([row for rows in groups.values() for row in rows]).argsort()
+        return torch.cat(found)[sent(order, self._device)]
 
     def _alone(self, task: str | None, images: Tensor) -> Tensor:
         forget(self._caching)
         return Pool()(call_with(self.network, self._places, self._changed_by(task), images))
 
     def _mixed(self, tasks: Sequence[TaskRecord], images: Tensor) -> Tensor:
+        rows_of = self._gathering(tasks) if self._device.type == "cpu" else self._selecting(tasks)
+
+        def gather(key: str) -> ByRow | None:
+            return tree_map_only(Tensor, lambda own: own.to(self._state[key].dtype), rows_of(key))
+
+        forget(self._caching)
+        with Mixing(self._keys, gather, len(images)):
+            output = self.network(images)
+        return Pool()(output)
+
+    def _selecting(self, tasks: Sequence[TaskRecord]) -> Callable[[str], ByRow | None]:
+        """A device holds the tensors of all tasks, stacked, so that a batch sends it only their numbers."""
+        if not self._resident:
+            of_all = self._gathering(list(self._mixable.values()))
+            self._resident = {
+                key: tree_map_only(Tensor, lambda own: own.to(self._device), of_all(key))
+                for key in self._host
+            }
+        numbers = sent(torch.tensor([self._numbers[task.name] for task in tasks]), self._device)
+        return lambda key: tree_map_only(Tensor, lambda own: own[numbers], self._resident[key])
+
+    def _gathering(self, tasks: Sequence[TaskRecord]) -> Callable[[str], ByRow | None]:
         stored = {
             kind: parts
             for part, kind in ADAPTERS.items()
@@ -92,15 +121,9 @@ class SharedBackbone:
             given = [rows for rows in found if rows is not None]
             if len(given) > 1:
                 raise UnmixableError
-            own, like = next(iter(given), None), self._state[key]
-            if isinstance(own, Factors):
-                return Factors(own.down.to(like), own.up.to(like))
-            return None if own is None else own.to(like)
+            return next(iter(given), None)
 
-        forget(self._caching)
-        with Mixing(self._keys, gather, len(images)):
-            output = self.network(images)
-        return Pool()(output)
+        return gather
 
     def _can_mix(self, like: Tensor) -> bool:
         if like.shape[1:] not in self._mixes:
@@ -124,7 +147,7 @@ class SharedBackbone:
             [self._alone(task.name, image[None]) for task, image in zip(tasks, images, strict=True)]
         )
         self._changed_by.cache_clear()
-        return bool((mixed - alone).norm() <= _TOLERANCE * alone.norm())
+        return bool((mixed - alone).norm() <= (_TOLERANCE if like.is_cpu else _GPU_TOLERANCE) * alone.norm())
 
 
 def _changed_tensors(contents: Contents, base: State, device: torch.device | str, task: str | None) -> State:

@@ -100,19 +100,21 @@ def _count_readers(outputs: list[Tensor]) -> Counter[Any]:
 
 @torch.no_grad()
 def _absorb(layer: Any, norm: Any) -> None:
-    gain = (1 if norm.weight is None else norm.weight.double()) / (
-        norm.running_var.double() + norm.eps
-    ).sqrt()
-    bias = ((0 if layer.bias is None else layer.bias.double()) - norm.running_mean.double()) * gain
-    bias += 0 if norm.bias is None else norm.bias.double()
-    if getattr(
-        layer, "transposed", False
-    ):  # Its weight is inputs x outputs-of-the-group, the other way round.
+    gain = _exact(norm.weight, 1) / (_exact(norm.running_var) + norm.eps).sqrt()
+    bias = (_exact(layer.bias) - _exact(norm.running_mean)) * gain + _exact(norm.bias)
+    if getattr(layer, "transposed", False):  # Its weight is inputs x outputs-of-the-group.
         gain = gain.view(layer.groups, -1).repeat_interleave(layer.in_channels // layer.groups, dim=0)
-    scaled = layer.weight.double() * gain.view(*gain.shape, *[1] * (layer.weight.ndim - gain.ndim))
+    scaled = _exact(layer.weight) * gain.view(*gain.shape, *[1] * (layer.weight.ndim - gain.ndim))
     # New parameters, in case another layer shares the old ones.
-    dtype, learns = layer.weight.dtype, layer.weight.requires_grad
-    layer.weight, layer.bias = nn.Parameter(scaled.to(dtype), learns), nn.Parameter(bias.to(dtype), learns)
+    old = layer.weight
+    layer.weight, layer.bias = (
+        nn.Parameter(new.to(old.dtype).to(old.device), old.requires_grad) for new in (scaled, bias)
+    )
+
+
+def _exact(tensor: Tensor | None, otherwise: float = 0) -> Tensor:
+    """In float64 on the CPU, since not every device has it."""
+    return torch.tensor(otherwise, dtype=torch.float64) if tensor is None else tensor.cpu().double()
 
 
 def _is_affine(layer: nn.Module) -> bool:

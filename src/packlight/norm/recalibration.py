@@ -58,12 +58,24 @@ class _Moments:
     def add(self, x: Tensor) -> None:
         count = x.numel() // x.shape[1]
         if count:
-            variance, mean = torch.var_mean(x.double(), [0, *range(2, x.ndim)], correction=0)
-            gap, share = mean.cpu() - self.mean, count / (self.count + count)
+            variance, mean = _variance_and_mean(x)
+            gap, share = mean - self.mean, count / (self.count + count)
             # The second term is the spread between batches, which averaging their variances would miss.
-            self.squares += count * variance.cpu() + gap.square() * self.count * share
+            self.squares += count * variance + gap.square() * self.count * share
             self.mean += gap * share
             self.count += count
+
+
+def _variance_and_mean(x: Tensor) -> tuple[Tensor, Tensor]:
+    """By channel, in float64 on the CPU. Not every device has float64."""
+    others = [0, *range(2, x.ndim)]
+    if x.is_cpu:
+        return torch.var_mean(x.double(), others, correction=0)
+    # What is left after taking away a rough mean is small, so float32 loses nothing of a large mean.
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    rough = x.mean(others, keepdim=True)
+    found = torch.stack([*torch.var_mean(x - rough, others, correction=0), rough.flatten()]).cpu().double()
+    return found[0], found[1] + found[2]
 
 
 class _DeepEnough(Exception):
@@ -107,5 +119,5 @@ def _input(batch: Tensor | Sequence[Tensor]) -> Tensor:
 
 
 def _set(layer: Any, mean: Tensor, variance: Tensor) -> None:
-    layer.running_mean.copy_(mean)
-    layer.running_var.copy_(variance)
+    for running, value in ((layer.running_mean, mean), (layer.running_var, variance)):
+        running.copy_(value.to(running.dtype))

@@ -12,7 +12,8 @@ from typing import Any, Self
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.utilities import GradClipAlgorithmType, move_data_to_device
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -35,6 +36,7 @@ from packlight.training.callbacks.curves import Curves
 from packlight.training.callbacks.describing import TaskStatistics
 from packlight.training.callbacks.gradients import GradientSelection
 from packlight.training.callbacks.locking import FolderLock
+from packlight.training.callbacks.loss_scale import LossScale
 from packlight.training.callbacks.patience import Patience
 from packlight.training.callbacks.phase_bar import PhaseBar
 from packlight.training.callbacks.results import BoundaryScores, ResultFiles, ScoreFiles
@@ -45,7 +47,12 @@ from packlight.training.circumstances import circumstances
 from packlight.training.journal import with_journal
 from packlight.training.method import Method
 from packlight.training.multihead import Multihead
-from packlight.training.optimizers import clip_gradients, needs_contiguous, optimizer_with_adam
+from packlight.training.optimizers import (
+    clip_gradients,
+    needs_contiguous,
+    optimizer_with_adam,
+    unscale_gradients,
+)
 from packlight.training.part import Part
 from packlight.training.recipe import Override
 from packlight.training.released_attributes import released_attributes
@@ -274,6 +281,7 @@ class TaskModule(Method):
             Curves(progress, record, self.parameters, self.epoch_metrics),
             *self._patience,
             TaskSequence(progress),
+            LossScale(),
             self._gradients,
             self.recalibration,
             *self._own_callbacks,
@@ -320,11 +328,13 @@ class TaskModule(Method):
         gradient_clip_val: float | None = None,
         gradient_clip_algorithm: Any = None,
     ) -> None:
-        if gradient_clip_val is not None:
-            self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+        plugin = self.trainer.precision_plugin
+        unscale_gradients(optimizer, getattr(plugin, "scaler", None))
+        if gradient_clip_val is not None:  # The mixed plugin's own method refuses any fused optimiser.
+            algorithm = GradClipAlgorithmType(gradient_clip_algorithm or "norm")
+            Precision.clip_gradients(plugin, optimizer, gradient_clip_val, algorithm)
         elif self.settings.clip_norm:
-            scaler = getattr(self.trainer.precision_plugin, "scaler", None)
-            clip_gradients(optimizer, self.settings.clip_norm, scaler)
+            clip_gradients(optimizer, self.settings.clip_norm)
 
     # Scoring and predicting.
 

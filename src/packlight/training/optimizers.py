@@ -79,10 +79,18 @@ def optimizer_with_adam(
     return WithAdam(optimizer, groups) if groups else optimizer
 
 
-def clip_gradients(optimizer: Optimizer, norm: float, scaler: Any) -> None:
-    """Clip Adam's groups apart, or their gradients would shrink the steps of all the rest."""
-    if scaler and optimizer.defaults.get("fused"):  # Lightning leaves a fused one's gradients scaled.
+def unscale_gradients(optimizer: Optimizer, scaler: Any) -> None:
+    """Under `16-mixed`, Lightning leaves the gradients of a fused optimiser multiplied by the loss scale."""
+    if scaler and _unscales_itself(optimizer):
         scaler.unscale_(optimizer)
+
+
+def _unscales_itself(optimizer: Optimizer) -> bool:
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def clip_gradients(optimizer: Optimizer, norm: float) -> None:
+    """Clip Adam's groups apart, or their gradients would shrink the steps of all the rest."""
     rest = [p for group in optimizer.param_groups if "own_lr" not in group for p in group["params"]]
     for part in (rest, *(group["params"] for group in optimizer.param_groups if "own_lr" in group)):
         nn.utils.clip_grad_norm_(part, norm)
@@ -94,11 +102,11 @@ def _epsilon(parameters: list[nn.Parameter]) -> float:
 
 
 def _fuses(kind: type[Optimizer], args: dict[str, Any], parameters: list[nn.Parameter]) -> bool:
-    """Whether to ask for the one-pass kernel. On a GPU that is left to the user, until it has been tried."""
+    """Whether to ask for the one-pass kernel."""
     return (
         kind in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
         and not args.keys() & {"fused", "foreach", "differentiable", "dampening"}
-        and all(p.is_cpu and p.dtype == torch.float32 for p in parameters)
+        and all((p.is_cpu or p.is_cuda) and p.dtype == torch.float32 for p in parameters)
     )
 
 
@@ -124,9 +132,13 @@ class WithAdam(_InParts):
         adam = torch.optim.Adam(groups, eps=_epsilon(parameters), fused=fused)
         super().__init__([*main.param_groups, *adam.param_groups], {})  # The same dicts, not copies.
         self._parts, self._rates = [main, adam], [group["own_lr"] for group in groups]
+        # Then a scaler leaves it to the kernels to skip a step, and need not wait for the device.
+        self._step_supports_amp_scaling = all(map(_unscales_itself, self._parts))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         main, adam = self._parts
+        for part in self._parts:  # A scaler hands these over as attributes.
+            vars(part).update({name: getattr(self, name, None) for name in ("grad_scale", "found_inf")})
         loss = main.step(closure)
         adam.step()
         return loss

@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from packlight.data.datamodule import TaskData
 from packlight.errors import PacklightError, require
 from packlight.training.multihead import Multihead
+from packlight.training.optimizers import optimizer_class
 from packlight.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,11 @@ def adapt_trainer(
         not cuda_graphs
         or (trainer.strategy.root_device.type == "cuda" and trainer.accumulate_grad_batches == 1),
         "cuda_graphs needs a CUDA device, and no gradient accumulation.",
+    )
+    require(
+        not getattr(trainer.precision_plugin, "scaler", None)
+        or not any(issubclass(optimizer_class(one.optimizer), torch.optim.LBFGS) for one in schedule.phases),
+        "LBFGS cannot train with the loss scale of 16-mixed. Use bf16-mixed or 32-true.",
     )
     limit, epochs = trainer.max_epochs, schedule.epochs
     if limit == _LIGHTNINGS_LIMIT < epochs:
