@@ -1,13 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST ?= .venv-lowest
 
-.PHONY: demo test lint notebook bench
+.PHONY: demo test test-lowest lint notebook bench
 
 demo: .venv/installed
 	$(BIN)/packlight fit
 
 test: .venv/installed
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# Every dependency at the lowest version that pyproject.toml allows, in an environment of its own.
+test-lowest:
+	$(PYTHON) -m venv $(LOWEST)
+	sed -nE 's/^    "([a-z0-9-]+)[^>]*>=([0-9.]+).*/\1==\2/p' pyproject.toml >$(LOWEST)/versions.txt
+	$(LOWEST)/bin/pip install -q -c $(LOWEST)/versions.txt -e ".[dev]"
+	$(LOWEST)/bin/pytest -q -n 2 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -61,3 +61,14 @@ def colour_teacher():
     for layer in network[:2]:
         layer.weight.data = torch.eye(3)[:, :, None, None].repeat(1, 1, 2, 2) / 2
     return network
+
+
+def needs_large_images():
+    """Only in training, as with an auxiliary head."""
+
+    class Net(nn.Conv2d):
+        def forward(self, images):
+            maps = super().forward(images)
+            return (maps, nn.functional.avg_pool2d(maps, 16)) if self.training else maps
+
+    return Net(3, 4, 3)

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback
+from lightning.fabric.utilities.rank_zero import _get_rank
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from PIL import Image
 from torch import nn
@@ -126,7 +127,8 @@ def fork(function, *args):
 
 def start(*args, output, variables=None):
     """The command in such a process."""
-    return fork(_run_forked, [*map(str, args)], {**os.environ, **VARIABLES, **(variables or {})}, str(output))
+    own = {"PWD": str(Path.cwd()), **(variables or {})}
+    return fork(_run_forked, [*map(str, args)], {**os.environ, **VARIABLES, **own}, str(output))
 
 
 def edit_and_die(args, moment):
@@ -141,13 +143,27 @@ def edit_and_die(args, moment):
     cli(*args)
 
 
+def in_workers(strategy, folder):
+    """As in a notebook: fit and validate in two workers, and then use the module here."""
+    os.chdir(folder)
+    module = packlight.PackNetTask(backbone_args={"widths": WIDTHS}, epochs=1, retrain_epochs=1)
+    data = packlight.TaskData(TASKS[:2], image_size=8)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+    trainer = Trainer(accelerator="cpu", devices=2, strategy=strategy, default_root_dir="run", **quiet)
+    trainer.fit(module, datamodule=data)
+    trainer.validate(module, datamodule=data, verbose=False)
+    with torch.no_grad():
+        torch.save({task: module(probe(), task) for task in "ab"}, "found.pt")
+
+
 def _run_forked(args, variables, output):
     atexit._clear()  # Those of the parent, which would remove temporary folders that its next fork needs.
     os.environ.clear()
     os.environ.update(variables)
-    rank_zero_only.rank = int(variables.get("LOCAL_RANK", 0))  # Lightning reads it on import.
+    rank_zero_only.rank = _get_rank() or 0  # Lightning reads it on import.
     for number, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(f"{output}.{name}", os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
+    os.chdir(variables["PWD"])
     sys.argv = ["packlight", *args]
     try:
         run()
@@ -155,14 +171,23 @@ def _run_forked(args, variables, output):
         atexit._run_exitfuncs()  # A forked process would skip them.
 
 
-def forked(*args, ranks=1):
-    """Like `command`, but quick. Several ranks are started together, as an outside launcher does."""
+def meeting_place():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-    each = [{**meeting, "WORLD_SIZE": str(ranks), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+        return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+
+
+def forked(*args, ranks=1):
+    """Like `command`, but quick. Several ranks are started together, as an outside launcher does."""
+    each = [{"WORLD_SIZE": str(ranks), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+    return together(args, each if ranks > 1 else [{}])
+
+
+def together(args, each):
+    """The command in a process for each of these sets of variables. PWD is its working folder."""
+    meeting = meeting_place()
     with tempfile.TemporaryDirectory() as scratch:
-        processes = [start(*args, output=f"{scratch}/all", variables=ranks > 1 and own) for own in each]
+        processes = [start(*args, output=f"{scratch}/all", variables=meeting | own) for own in each]
         try:
             for process in processes:
                 process.join(200)
@@ -262,6 +287,13 @@ class Dawdle(Callback):
             Path("waiting").touch()
             while not trainer.received_sigterm:
                 time.sleep(0.05)
+
+
+class SendsNoBuffers(Callback):
+    """Fails if DDP has buffers to send before each step."""
+
+    def on_train_batch_end(self, trainer, module, *_):
+        assert list(module.buffers()) and not trainer.model.modules_buffers
 
 
 class NeverWaits(Callback):

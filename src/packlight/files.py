@@ -1,21 +1,37 @@
 """Paths as users write them, and files that are never seen half written."""
 
 import os
+import re
 import secrets
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from packlight.errors import PacklightError
+from packlight.errors import PacklightError, require
 
 
 def user_path(text: str | os.PathLike[str], base: str | os.PathLike[str] = ".") -> Path:
+    """Like `as_path`, for a setting. A URL is refused, or it would become a folder named `s3:`."""
+    path = as_path(text, base)
+    require(
+        not is_url(text) or os.path.lexists(path),
+        f"{text} is a URL. Give a path on this machine, or on a mounted drive.",
+    )
+    return path
+
+
+def as_path(text: str | os.PathLike[str], base: str | os.PathLike[str] = ".") -> Path:
     """An absolute path from one that may be relative to `base`, start with `~` or use Windows separators."""
     literal, portable = (
         Path(base, os.path.expanduser(form)).absolute()  # noqa: PTH111  Path's version raises on "~name".
         for form in (os.fspath(text), os.fspath(text).replace("\\", "/"))
     )
     return literal if literal == portable or os.path.lexists(literal) else portable
+
+
+def is_url(text: str | os.PathLike[str]) -> bool:
+    """Also after `Path` has made one slash of two, and for fsspec's chains. A drive has only one letter."""
+    return bool(re.match(r"[A-Za-z][A-Za-z\d+.-]+:[:/\\]", os.fspath(text)))
 
 
 def write_atomically(path: Path, content: bytes | memoryview | str | Iterable[bytes | memoryview]) -> None:
@@ -37,8 +53,8 @@ def write_atomically(path: Path, content: bytes | memoryview | str | Iterable[by
             partial.unlink()
 
 
-def remove_partial_files(folder: Path) -> None:
-    """Remove the half-written files that a killed fit left in its folder."""
-    for name in ("last.ckpt", "best.ckpt", "pack.safetensors"):
+def remove_partial_files(folder: Path, names: Iterable[str]) -> None:
+    """Remove what a killed process had half written of these files."""
+    for name in names:
         for partial in folder.glob(f".{name}.*.partial"):
             partial.unlink(missing_ok=True)

@@ -13,6 +13,7 @@ from support import (
     DROPOUT_NET,
     ON_A_BASE,
     PACK_KINDS,
+    VARIABLES,
     WITNESS,
     cli,
     fit,
@@ -24,6 +25,7 @@ from support import (
     random_pack,
     results,
     start,
+    together,
     unchanged,
     write_images,
 )
@@ -127,6 +129,35 @@ def test_the_bare_command_takes_the_gpu_in_bfloat16():
     assert yaml.safe_load((run / "config.yaml").read_text())["trainer"]["precision"] == "bf16-mixed"
     assert {t.device.type for t in tree_leaves(torch.load(run / "last.ckpt")["state_dict"])} == {"cuda"}
     assert results(run)["mean_top1"] > 0.97
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_notebook"])
+def test_one_rank_under_nccl_gives_the_plain_pack(strategy):
+    settings = {**PACKS["lowrank"], **ON_GPU, "trainer.precision": ...}
+    done = forked(*fit_args("run", {**settings, "trainer.strategy": strategy, "trainer.devices": 1}))
+    assert done.returncode == 0, done.stderr
+    assert pack_bytes("run") == pack_bytes(fit("plain", settings))
+
+
+@pytest.mark.parametrize("recipe", ["scratch-masks", "lowrank", "taught"])
+def test_two_ranks_on_one_gpu_agree_under_synchronised_batchnorm(recipe):
+    gloo = {
+        "class_path": "DDPStrategy",
+        "init_args": {"process_group_backend": "gloo"},
+    }  # NCCL shares no GPU.
+    ranks = {"trainer.strategy": gloo, "trainer.num_nodes": 2, "trainer.sync_batchnorm": True}
+    settings = {**PACKS[recipe], **WITNESS, **ON_GPU, **ranks, "trainer.precision": "bf16-mixed"}
+    done = together([*fit_args("run", settings), "--trainer.devices=1"], [{"NODE_RANK": n} for n in "01"])
+    assert done.returncode == 0, done.stderr
+    assert unchanged("run") == [True] * 2
+    torch.testing.assert_close(*(torch.load(f"run/b-rank{rank}.pt") for rank in "01"), rtol=0, atol=0)
+
+
+def test_jobs_that_share_the_gpu_give_the_same_pack():
+    settings = {**PACKS["lowrank"], **ON_GPU}
+    os.environ |= VARIABLES
+    assert cli(*fit_args("jobs", settings), "--jobs", 2) == 0
+    assert pack_bytes("jobs") == pack_bytes(fit("in_turn", settings))
 
 
 def test_seeding_covers_the_gpu_and_leaves_its_stream_alone():

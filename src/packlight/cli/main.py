@@ -2,14 +2,13 @@
 
 import argparse
 import io
-import logging
 import os
 import sys
-import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
+from packlight.cli.messages import show_notices
 from packlight.errors import PacklightError
 
 TRAINING_COMMANDS = {
@@ -63,13 +62,7 @@ def main(argv: Sequence[str]) -> int:
 
 def run() -> None:
     """The console script."""
-    handler = logging.StreamHandler()
-    logger = logging.getLogger("packlight")
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO if os.environ.get("LOCAL_RANK", "0") == "0" else logging.ERROR)
-    logger.propagate = False
-    # Pillow remarks on odd EXIF blocks and large images without naming the file. Both are handled.
-    warnings.filterwarnings("ignore", module="PIL")
+    show_notices()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the terminal cannot show is no reason to fail.
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(main(sys.argv[1:]))

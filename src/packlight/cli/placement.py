@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,11 @@ class Placement:
         """From the values of the two flags. Without either, nothing goes side by side."""
         if jobs is None and slurm is None:
             return None
+        require(
+            sys.platform != "win32",
+            "--jobs and --slurm run through submitit, which does not work on Windows. Leave them out, or "
+            "start a fit for each task and join their packs with `packlight merge`.",
+        )
         count = "0" if jobs in (None, "auto") else str(jobs)
         require(count.isdecimal(), f"--jobs must be auto, or a number from 0 up, not {count!r}.")
         return cls(int(count), None if slurm is None else _slurm_parameters(slurm))

@@ -1,14 +1,17 @@
 """The config that a run keeps, and what a later command takes from it."""
 
+import multiprocessing
 import os
 import pkgutil
 import secrets
 from pathlib import Path
 from typing import Any
 
+import torch
 from jsonargparse import Namespace
 
 from packlight.cli.hardware import default_precision
+from packlight.cli.launch import forks
 from packlight.data.tasks import DEFAULT_ROOT
 from packlight.files import user_path
 from packlight.training.teacher import names_a_pack
@@ -49,8 +52,15 @@ def choose_precision(config: Namespace, saved: dict[str, Any] | None, on_this_ma
         trainer.precision = saved["config"] and saved["config"]["trainer"]["precision"]
     elif trainer.precision is None and not trainer.plugins:
         suits = pkgutil.resolve_name(config.model.class_path).suits_mixed_precision
-        usual = default_precision(trainer.accelerator) if on_this_machine else "32-true"
-        trainer.precision = usual if suits else None
+        if suits:
+            trainer.precision = _usual_precision(trainer) if on_this_machine else "32-true"
+
+
+def _usual_precision(trainer: Namespace) -> str:
+    if not (forks(trainer) and torch.cuda.device_count()):
+        return default_precision(trainer.accelerator)
+    with multiprocessing.get_context("fork").Pool(1) as apart:  # Asking starts CUDA.
+        return apart.apply(default_precision, (trainer.accelerator,))
 
 
 def only_for_checks(config: Namespace, on_this_machine: bool) -> None:

@@ -9,38 +9,35 @@ import time
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.utilities.rank_zero import rank_zero_only
-
+from packlight.cli.launch import is_restart
 from packlight.cli.yaml_text import dump_yaml
 from packlight.errors import PacklightError, require
 from packlight.files import user_path, write_atomically
 from packlight.report import run_files
 from packlight.report.text import summary
+from packlight.seeds import derive_seed
 from packlight.training.checkpoint import read_checkpoint
 
 JOBS = "jobs"
 JOBS_RECORD = f"{JOBS}/settings.json"  # It marks a run whose tasks go side by side.
 _HEADER = "# The settings of this run, written by packlight.\n"
-# DDP starts the other ranks by running the same command again. This tells them the first rank's folder.
-_FOLDER_VARIABLE = "PACKLIGHT_RUN_FOLDER"
 
 
-def is_first_rank() -> bool:
-    """Known from the launcher's environment, before the trainer has joined the other ranks."""
-    return getattr(rank_zero_only, "rank", 0) == 0
+def choose(setting: object, checkpoint: Path | None, args: list[str]) -> Path:
+    """The folder that was asked for, or the checkpoint's, or a new one under `runs/`.
 
-
-def choose(setting: object, checkpoint: Path | None) -> Path:
-    """The folder that was asked for, or the checkpoint's, or a new one under `runs/`."""
+    Other ranks may choose otherwise, and are told the first one's when they have joined it.
+    """
     if setting is not None:
         return user_path(str(setting))
     if checkpoint:
         return checkpoint.parent
-    if is_first_rank():
-        name = f"{time.strftime('%Y-%m-%d-%H%M%S')}-{secrets.token_hex(2)}"  # Runs may start in one second.
-        os.environ[_FOLDER_VARIABLE] = str(Path("runs", name).absolute())
-    require(_FOLDER_VARIABLE in os.environ, "with an outside launcher, set --trainer.default_root_dir.")
-    return Path(os.environ[_FOLDER_VARIABLE])
+    if job := os.environ.get("SLURM_JOB_ID"):  # A requeued job has the same id, and may run several fits.
+        folder = Path("runs", f"slurm-{job}-{derive_seed(*args) % 16**6:06x}").absolute()
+        if is_restart() or not folder.exists():
+            return folder
+    name = f"{time.strftime('%Y-%m-%d-%H%M%S')}-{secrets.token_hex(2)}"  # Runs may start in one second.
+    return Path("runs", name).absolute()
 
 
 def check_available(folder: Path, resumed: Path | None) -> None:

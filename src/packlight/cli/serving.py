@@ -11,6 +11,7 @@ from packlight.files import user_path
 from packlight.inference.answers import check_options
 from packlight.inference.pack import load_pack
 from packlight.inference.predictor import Predictor
+from packlight.inference.routing import KNOWN_RATE
 
 
 def serve(options: Namespace) -> int:
@@ -27,6 +28,7 @@ def serve(options: Namespace) -> int:
         key is None or (key and key.isascii() and key.isprintable() and key == key.strip()),
         "an API key is printable ASCII, neither empty nor with spaces around it.",
     )
+    check_options(options.top_k, KNOWN_RATE if options.known_rate is None else options.known_rate)
     device = usable_device(options.device)
     keep_freed_memory()
 
@@ -35,6 +37,5 @@ def serve(options: Namespace) -> int:
 
     pack = LivePack(user_path(options.pack), load)
     rate = known_rate_for(options, pack.predictor.tasks.values())
-    check_options(options.top_k, rate)
     server.serve(PackAPI(pack, key, options.top_k, rate), options.host, options.port)
     return 0

@@ -1,5 +1,6 @@
 """`fit`, `validate` and `test`: LightningCLI parses and builds, and these run with checks up front."""
 
+import copy
 import gc
 import json
 import logging
@@ -18,21 +19,24 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 import packlight
-from packlight.cli import run_config, run_folder, task_jobs
+from packlight.cli import launch, run_config, run_folder, task_jobs
 from packlight.cli.configs import flag_value, inline_configs, model_settings, split_flags, without_flags
 from packlight.cli.entries import parse_long_lists_quickly, with_whole_entries
 from packlight.cli.exact_text import with_exact_text
 from packlight.cli.hardware import keep_freed_memory
+from packlight.cli.messages import quieten_lightning
 from packlight.cli.placement import HELP, Placement
 from packlight.cli.task_plan import TaskPlan, check_divisible
 from packlight.cli.yaml_text import keep_text_in_jsonargparse
 from packlight.data.datamodule import TaskData
 from packlight.errors import PacklightError, require
 from packlight.files import user_path
+from packlight.report import run_files
 from packlight.report.data_text import as_text
 from packlight.training.callbacks.locking import locked
 from packlight.training.callbacks.phase_bar import PhaseBar
 from packlight.training.checkpoint import read_checkpoint
+from packlight.training.launchers import start_method, writes_files
 from packlight.training.module import TaskModule
 
 log = logging.getLogger(__name__)
@@ -44,12 +48,6 @@ _TRAINER_DEFAULTS = {
     "max_epochs": -1,
     "check_val_every_n_epoch": None,
 }
-# Warnings about things that packlight does on purpose, or that only Lightning can change.
-_NOT_ACTIONABLE = (
-    r"Found \d+ module\(s\) in eval mode|The number of training batches|LightningCLI's args parameter"
-    r"|You're resuming from a checkpoint that ended before|It is recommended to use `self.log\("
-    r"|`isinstance\(treespec, LeafSpec\)`"
-)
 
 
 def train(command: str, args: list[str]) -> int:
@@ -92,7 +90,7 @@ def _fit_side_by_side(args: list[str], placement: Placement) -> None:
     placement.check_folder(cli.folder)
     task_jobs.check_available(cli.folder)
     cli.model.prepare(cli.trainer, cli.datamodule, "fit")
-    cli.show_data()
+    _show(cli.datamodule)
     plan, folder, was_named = TaskPlan.of(cli.model, cli.trainer), cli.folder, cli.folder_was_named
     del cli
     gc.collect()
@@ -101,9 +99,7 @@ def _fit_side_by_side(args: list[str], placement: Placement) -> None:
 
 @contextmanager
 def _quiet_and_clear() -> Iterator[None]:
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", _NOT_ACTIONABLE)
+    quieten_lightning()
     keep_freed_memory()
     try:
         yield
@@ -124,6 +120,7 @@ class TrainingCLI(LightningCLI):
 
     def __init__(self, command: str, args: list[str], placement: Placement | None = None) -> None:
         self.command, self._given, self._placement = command, model_settings(args), placement
+        self._args = args
         self._shows_help = not {"--help", "-h"}.isdisjoint(args)
         keep_text_in_jsonargparse()
         parse_long_lists_quickly()
@@ -164,7 +161,11 @@ class TrainingCLI(LightningCLI):
             self._open_checkpoint(self.config.ckpt_path)
         require(self.checkpoint or self.command == "fit", f"{self.command} needs --ckpt_path RUN/last.ckpt.")
         self.folder_was_named = self.config.trainer.default_root_dir is not None
-        self.folder = run_folder.choose(self.config.trainer.default_root_dir, self.checkpoint)
+        self.folder = run_folder.choose(self.config.trainer.default_root_dir, self.checkpoint, self._args)
+        last = self.folder / run_files.LAST_CHECKPOINT
+        if self.command == "fit" and not self._placement and launch.is_restart() and last.exists():
+            self._open_checkpoint(last)
+        launch.fit_to_launcher(self.config.trainer)
         on_slurm = bool(self._placement and self._placement.slurm is not None)
         run_config.choose_precision(self.config, self.saved, on_this_machine=not on_slurm)
         config = json.loads(self.parser.dump(self.config, format="json", skip_unset=False))
@@ -176,6 +177,8 @@ class TrainingCLI(LightningCLI):
             super().instantiate_classes()
         except (ValueError, MisconfigurationException) as error:
             raise PacklightError(_gist(error)) from error
+        if not self.trainer.is_global_zero:
+            logging.getLogger("packlight").setLevel(logging.ERROR)
         self.model.config, self.model.run_id = run_config.portable(config), run_id
         for name in sorted(self._given - config["model"].get("init_args", {}).keys()):
             log.warning("Ignoring model.%s, because %s has no such setting.", name, type(self.model).__name__)
@@ -190,32 +193,44 @@ class TrainingCLI(LightningCLI):
             kwargs["check_val_every_n_epoch"] = 1
         return super().instantiate_trainer(callbacks=callbacks, **kwargs)
 
-    def show_data(self) -> None:
-        print(as_text(self.datamodule.described()), end="\n\n", flush=True)
-
     def run(self) -> None:
         """Find every fault while there is still one process, and only then write or start other ranks."""
         fits, model, trainer = self.command == "fit", self.model, self.trainer
-        writes = fits and run_folder.is_first_rank() and not trainer.fast_dev_run  # type: ignore[attr-defined]
+        writes = fits and writes_files(trainer)
+        launch.check_ranks(trainer, self.config.trainer.devices)
         if writes:
             run_folder.check_available(self.folder, self.checkpoint)
         if self.saved:
             model.expect_checkpoint(self.saved)
-        model.prepare(trainer, self.datamodule, self.command)
-        if self.saved:
-            model.check_checkpoint(self.saved, resuming=fits)
-        if writes:
-            self.show_data()
+        if start_method(trainer):
+            # Workers get the unbuilt module, and build their own. A built one's tensors they would share.
+            with launch.before_workers(trainer):
+                self._check(*copy.deepcopy((model, self.datamodule)), show=writes)
+            trainer.callbacks.append(launch.LikeTheCommand())  # type: ignore[attr-defined]
+            gc.collect()
+        else:
+            self._check(model, self.datamodule, show=writes)
         self.saved = None  # It is large, and the trainer reads its own.
         arguments = {"datamodule": self.datamodule, "ckpt_path": self.checkpoint, "weights_only": True}
         model.folder_lock.held_outside = True
-        with locked(self.folder) if writes else nullcontext():
+        with locked(self.folder) if writes else nullcontext(), launch.workers_errors():
             if writes:
                 run_folder.check_available(self.folder, self.checkpoint)  # Another may have run meanwhile.
                 run_folder.write_config(self.folder, model.config or {})
             getattr(trainer, self.command)(model, **arguments, **({} if fits else {"verbose": False}))
         if writes or (not fits and trainer.is_global_zero):
             print(run_folder.outcome(self.folder, self.command))
+
+    def _check(self, model: TaskModule, data: TaskData, show: bool) -> None:
+        model.prepare(self.trainer, data, self.command)
+        if self.saved:
+            model.check_checkpoint(self.saved, resuming=self.command == "fit")
+        if show:
+            _show(data)
+
+
+def _show(data: TaskData) -> None:
+    print(as_text(data.described()), end="\n\n", flush=True)
 
 
 def _gist(error: Exception) -> str:

@@ -1,11 +1,14 @@
 """Batches for one rank. Their order and augmentation are a function of a key, never of what ran before."""
 
+import io
 import math
+import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, cast
 
+import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
@@ -148,11 +151,29 @@ class _Loading(Dataset[Any]):
     def __len__(self) -> int:
         return len(self._plans)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For workers that are spawned, as on macOS and Windows."""
+        _ByValue(content := io.BytesIO()).dump(self._plans)
+        return _arrived, (content.getvalue(),)
+
     def __getitem__(self, index: int) -> Batch | UnreadableImageError:
         try:
             return _load(self._plans[index])
         except UnreadableImageError as error:
             return error  # Raised in a worker, its message would arrive wrapped in a traceback.
+
+
+class _ByValue(cloudpickle.Pickler):
+    """It takes a user's lambdas too. torch would send each batch's indices through a file descriptor."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is Tensor and value.dtype == torch.int64:  # A view would bring all of its storage.
+            return torch.from_numpy, (value.numpy(),)
+        return super().reducer_override(value)
+
+
+def _arrived(plans: bytes) -> _Loading:
+    return _Loading(pickle.loads(plans))
 
 
 def plan_training(

@@ -67,4 +67,5 @@ class CacheEntry:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            Path(scratch, "partial").replace(self.pixels)
+            with suppress(PermissionError):  # On Windows, if another process is reading the same pixels.
+                Path(scratch, "partial").replace(self.pixels)

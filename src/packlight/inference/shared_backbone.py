@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from packlight.adapters import ADAPTERS
 from packlight.adapters.protocol import ByRow
 from packlight.devices import sent
+from packlight.errors import require
 from packlight.inference.mixing import Mixing, UnmixableError
 from packlight.inference.reference import Reference
 from packlight.networks.classifier import Pool
@@ -29,6 +30,10 @@ class SharedBackbone:
     """`backbone` holds the pack's tensors, which never change. Passes take turns, on standardised images."""
 
     def __init__(self, backbone: nn.Module, contents: Contents, device: torch.device | str) -> None:
+        require(
+            torch.device(device).type != "mps" or contents.tasks[0].head["weight"].dtype != torch.float64,
+            "this pack is in float64, which Apple's MPS does not have. Run it on the CPU.",
+        )
         self.network = backbone.eval().requires_grad_(False).to(device)
         self._state, self._places = state_of(backbone), places_of(backbone)
         for tensor in self._state.values():

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from packlight.errors import PacklightError, listing, nearest, require
 from packlight.networks.builtin import BUILTIN, builtin_factory
 from packlight.networks.classifier import IMAGENET_MEAN, IMAGENET_STD, Pool, Preprocess
+from packlight.networks.from_torchvision import TORCHVISION, implied_arguments, skip_auxiliary_classifiers
 from packlight.networks.state import evaluating
 from packlight.networks.surgery import remove_batchnorm
 
@@ -25,7 +26,7 @@ else:  # A config can only name one.
 
 WITHOUT_BATCHNORM = "without_batchnorm"  # An argument of any backbone, which its factory never sees.
 
-_TORCHVISION = "torchvision.models."
+_SIZE_ARGUMENTS = ("img_size", "image_size", "input_size")
 # A pack stores its backbone's arguments, and must not be able to make a library read files or URLs.
 _LOADING_ARGUMENTS = ("pretrained", "checkpoint_path", "weights", "cache_dir")
 
@@ -73,9 +74,7 @@ class BackboneSpec:
         import timm
         from torchvision import models
 
-        if self.name.startswith(_TORCHVISION) and self.name[len(_TORCHVISION) :] in models.list_models(
-            models
-        ):
+        if self.name.startswith(TORCHVISION) and self.name[len(TORCHVISION) :] in models.list_models(models):
             return "torchvision"
         if timm.is_model(self.name):
             return "timm"
@@ -127,7 +126,7 @@ def as_published(spec: BackboneSpec, preprocess: Preprocess) -> Preprocess:
     elif spec.family == "torchvision":
         from torchvision.models import get_model_weights
 
-        own = get_model_weights(spec.name.removeprefix(_TORCHVISION)).DEFAULT.transforms()
+        own = get_model_weights(spec.name.removeprefix(TORCHVISION)).DEFAULT.transforms()
         size, interpolation, resize, keep_aspect = (
             own.crop_size[0],
             own.interpolation.value,
@@ -144,8 +143,10 @@ def as_published(spec: BackboneSpec, preprocess: Preprocess) -> Preprocess:
     return replace(preprocess, interpolation=interpolation, **crop)
 
 
-def sized(spec: BackboneSpec, image_size: int) -> BackboneSpec:
-    """`spec` with the image size among its arguments, if the architecture is built for one size."""
+def sized(spec: BackboneSpec, image_size: int, pretrained: bool = False) -> BackboneSpec:
+    """`spec` with the arguments that follow from the image size, and from having published weights."""
+    if spec.family == "torchvision":
+        return replace(spec, args={**implied_arguments(spec.name, image_size, pretrained), **spec.args})
     if builtin := builtin_factory(spec.name):
         fixed = "img_size" in inspect.signature(builtin).parameters
     else:
@@ -169,12 +170,20 @@ def build_network(spec: BackboneSpec, pretrained: bool = False, **timm_args: Any
     except Exception as error:  # Other people's code: whatever it raises, the setting is the cause.
         raise PacklightError(f"cannot build backbone {spec.name!r}: {_reason(error)}") from error
     require(isinstance(network, nn.Module), f"backbone {spec.name!r} did not return a torch.nn.Module.")
+    skip_auxiliary_classifiers(network)
     return remove_batchnorm(network) if spec.args.get(WITHOUT_BATCHNORM) else network
 
 
 def build_backbone(spec: BackboneSpec, image_size: int, pretrained: bool = False) -> Backbone:
     """Build the network, take its classifier off, and check that it accepts images of this size."""
-    network = build_network(spec, pretrained, num_classes=0)
+    try:
+        network = build_network(spec, pretrained, num_classes=0)
+    except PacklightError as error:
+        if spec.args.keys().isdisjoint(_SIZE_ARGUMENTS):
+            raise
+        raise PacklightError(
+            f"{error} (for {image_size} x {image_size} pixels, which data.image_size sets)"
+        ) from error
     classifier_name = None if spec.family == "timm" else last_linear(spec, network, image_size)
     if classifier_name:
         network.set_submodule(classifier_name, nn.Identity())
@@ -216,11 +225,14 @@ def _construct(spec: BackboneSpec, pretrained: bool, timm_args: dict[str, Any]) 
         import timm
 
         return timm.create_model(spec.name, pretrained=pretrained, **{**spec.args, **timm_args})
+    if spec.family == "torchvision":  # Not by its import path, which for alexnet and googlenet is a module's.
+        from torchvision.models import get_model
+
+        weights = "DEFAULT" if pretrained else None
+        return get_model(spec.name.removeprefix(TORCHVISION), weights=weights, **spec.args)
     factory = pkgutil.resolve_name(spec.name)
     if not pretrained:
         return factory(**spec.args)
-    if spec.family == "torchvision":
-        return factory(weights="DEFAULT", **spec.args)
     require("pretrained" in inspect.signature(factory).parameters, "it takes no `pretrained` argument.")
     return factory(pretrained=True, **spec.args)
 

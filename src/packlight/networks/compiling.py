@@ -1,6 +1,7 @@
 """The forward pass of training, in its memory layout and through torch.compile."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,10 +20,18 @@ class TrainingPass:
         cuda_graphs: bool,
     ) -> None:
         self._standardise, self._channels_last = standardise, channels_last
-        self._run = compiled(network, cuda_graphs) if compile else network
+        self._network, self._compile, self._cuda_graphs = network, compile, cuda_graphs
 
     def __call__(self, images: Tensor) -> Any:
         return self._run(self._standardise(images if self._channels_last else images.contiguous()))
+
+    @cached_property
+    def _run(self) -> Callable[[Tensor], Any]:
+        return compiled(self._network, self._cuda_graphs) if self._compile else self._network
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Compiled code can be neither copied nor sent to a worker."""
+        return {name: value for name, value in vars(self).items() if name != "_run"}
 
 
 def compiled(network: nn.Module, cuda_graphs: bool) -> Callable[[Tensor], Any]:

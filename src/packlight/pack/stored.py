@@ -1,11 +1,13 @@
 """A task that stays in its file until it is used."""
 
 import copy
+import io
+import sys
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 from threading import Lock
-from typing import Any
+from typing import IO, Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load, save
@@ -25,8 +27,11 @@ class Source:
 
     def __init__(self, path: Path, keep_open: bool) -> None:
         self.path, self._lock = path, Lock()
-        self._file = path.open("rb", buffering=0) if keep_open else None
-        if self._file:
+        self._file: IO[bytes] | None = None
+        if keep_open and sys.platform == "win32":  # There, nobody could replace the file while it is open.
+            self._file = io.BytesIO(path.read_bytes())
+        elif keep_open:
+            self._file = path.open("rb", buffering=0)
             weakref.finalize(self, self._file.close)
 
     def read(self, span: Span) -> bytes:

@@ -17,6 +17,7 @@ JOURNAL = "journal"
 METRICS = "metrics.csv"
 PACK = "pack.safetensors"
 RESULTS = "results.json"
+OF_A_FIT = (CONFIG, LAST_CHECKPOINT, BEST_CHECKPOINT, METRICS, PACK, RESULTS)
 EVALUATION_RESULTS = {"val": "results-validate.json", "test": "results-test.json"}
 
 

@@ -3,7 +3,7 @@
 import logging
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -45,6 +45,7 @@ from packlight.training.callbacks.wandb_run import WandbRun
 from packlight.training.checkpoint import CHECKPOINT_VERSION, for_lightning, mismatch, saved_state
 from packlight.training.circumstances import circumstances
 from packlight.training.journal import with_journal
+from packlight.training.launchers import HANDED_BACK, HandBack, one_thread
 from packlight.training.method import Method
 from packlight.training.multihead import Multihead
 from packlight.training.optimizers import (
@@ -59,7 +60,7 @@ from packlight.training.released_attributes import released_attributes
 from packlight.training.schedule import Decay, Phase, Position, Progress, Schedule
 from packlight.training.scoring import Network, Scorer
 from packlight.training.settings import Context
-from packlight.training.trainer_settings import adapt_trainer, check_smallest_batch
+from packlight.training.trainer_settings import adapt_trainer, check_trainer, check_training_pass
 
 log = logging.getLogger(__name__)
 
@@ -159,14 +160,13 @@ class TaskModule(Method):
     def prepare(self, trainer: Trainer, data: TaskData, stage: str) -> None:
         """Build everything and check every setting and image. It needs no other rank, so it can run first."""
         training, convert = stage == "fit", trainer.precision_plugin.convert_module
+        check_trainer(trainer)
         if self._built_for is None:
             self._assemble(data, training, convert)
         elif training and self._built_for == "scoring":  # Build the teachers too, and keep all else.
-            kept: dict[str, Any] = {}
-            self.on_save_checkpoint(kept)
-            weights = self.state_dict()
+            saved, weights = self._saved(), self.state_dict()
             self._assemble(DescribedData(self.identity()), training, convert)
-            self._restore(kept["packlight"])
+            self._restore(saved)
             self.load_state_dict(weights, strict=False)
         data.serve(self.progress, self.tasks, all_of_them=training, feeding=self.settings.feeding)
         if training:
@@ -177,7 +177,7 @@ class TaskModule(Method):
         data.open(*_SPLITS[stage], *held, one_at_a_time=training and self.journal is not None)
         if training:
             self._fingerprints = data.fingerprints()
-            check_smallest_batch(self.multihead, data, trainer.world_size)
+            check_training_pass(self.multihead, data, trainer.world_size)
 
     def _assemble(self, data: TaskData, training: bool, convert: Callable[[nn.Module], object]) -> None:
         for name in self._built_layers:
@@ -199,6 +199,8 @@ class TaskModule(Method):
         with seeded(seed, "method"):
             self.prepare_method(training)
         self._add_parts()
+        # DDP would send these before every step. `share_buffers` does when they are needed.
+        self._ddp_params_and_buffers_to_ignore = list(dict(self.named_buffers(remove_duplicate=False)))
         self._built_for, self._built_layers = "training" if training else "scoring", {*self._modules} - before
         for name, reason in self.unused_settings().items() if training else ():
             if name.partition(" ")[0] in self.settings.spelled_out:
@@ -289,8 +291,9 @@ class TaskModule(Method):
             files,
             ScoreFiles(progress, scorer),
             Checkpoints(progress, record, self.keeps_best, self.journal),
-            WandbRun(files, self.config),
+            WandbRun(trainer, files, self.config),
             self.folder_lock,
+            *([] if self.config else [HandBack(self._saved)]),
         ]
         return self._callbacks
 
@@ -370,6 +373,23 @@ class TaskModule(Method):
             **(in_journal or {**self.fixed_entries(), "record": vars(self.record)}),
             **{key: value for part in self.parts for key, value in part.save().items()},
         }
+
+    def _saved(self) -> dict[str, Any]:
+        checkpoint: dict[str, Any] = {}
+        self.on_save_checkpoint(checkpoint)
+        return checkpoint["packlight"]
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """As in torch. After a fit in workers, this is where the module learns all that they did."""
+        if HANDED_BACK not in state_dict:
+            return super().load_state_dict(state_dict, strict, assign)
+        weights = dict(state_dict)
+        checkpoint = {"packlight": weights.pop(HANDED_BACK), "state_dict": weights}
+        with one_thread():
+            self.on_load_checkpoint(checkpoint)
+            return super().load_state_dict(checkpoint["state_dict"], strict, assign)
 
     def check_checkpoint(self, saved: dict[str, Any], resuming: bool) -> None:
         """Refuse a checkpoint of another run, or one that training cannot continue from exactly."""

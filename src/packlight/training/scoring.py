@@ -14,6 +14,7 @@ from packlight.data.datamodule import Task, data_of
 from packlight.errors import DivergedError
 from packlight.networks.classifier import as_floats
 from packlight.networks.state import evaluating
+from packlight.training.callbacks.boundaries import share_buffers
 from packlight.training.part import Part
 
 Network = Callable[[Tensor], Tensor]
@@ -32,6 +33,7 @@ class Scorer(Part):
 
     def evaluate(self, tasks: Iterable[str], split: str) -> dict[str, dict[str, Any]]:
         """Score tasks on a whole split, outside Lightning's loops. Every rank must call it."""
+        share_buffers(self.trainer)
         data = data_of(self.trainer)
         scoring = Scoring(data.tasks, split, self._network_of)
         with evaluating(self._layers):

@@ -72,7 +72,10 @@ def resolve_settings(given: Arguments, context: Context, base: bool = False) -> 
     size, mean, std = native_input(spec, given.pretrained)
     size = context.image_size or size
     preprocess = Preprocess(size, size, mean=mean, std=std)
-    return settings_for(given, context, sized(spec, size), preprocess, base, given.pretrained)
+    plain, spec = sized(spec, size), sized(spec, size, given.pretrained)
+    if context.checkpoint and context.checkpoint["identity"]["backbone"] == plain.to_dict():
+        spec = plain  # Release 0.1 did not record what published weights imply.
+    return settings_for(given, context, spec, preprocess, base, given.pretrained)
 
 
 def settings_for(

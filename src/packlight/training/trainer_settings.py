@@ -1,6 +1,5 @@
 """Fits a `Trainer` to a schedule, and refuses the settings that would break one."""
 
-import copy
 import logging
 
 import torch
@@ -11,6 +10,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from packlight.data.datamodule import TaskData
 from packlight.errors import PacklightError, require
+from packlight.files import user_path
+from packlight.networks.state import call_with, evaluating, places_of
+from packlight.seeds import seeded
+from packlight.training.launchers import check_strategy
 from packlight.training.multihead import Multihead
 from packlight.training.optimizers import optimizer_class
 from packlight.training.schedule import Schedule
@@ -24,6 +27,17 @@ _PLAIN_BATCHNORM = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatch
 def synchronises_batchnorm(trainer: Trainer) -> bool:
     """Whether `sync_batchnorm` is set. The trainer has no public attribute for it."""
     return getattr(trainer.strategy, "_layer_sync", None) is not None
+
+
+def check_trainer(trainer: Trainer) -> None:
+    """Refuse what serves neither training nor scoring."""
+    for kind in type(trainer.strategy).__mro__:
+        check_strategy(kind.__name__)
+    user_path(trainer.default_root_dir)  # It refuses a URL, where nothing can be locked or replaced at once.
+    require(
+        trainer.precision != "64-true" or trainer.strategy.root_device.type != "mps",
+        "Apple's MPS has no float64. Choose another trainer.precision, or trainer.accelerator cpu.",
+    )
 
 
 def adapt_trainer(
@@ -84,13 +98,27 @@ def adapt_trainer(
         trainer.check_val_every_n_epoch = max(1, val // train)
 
 
-def check_smallest_batch(multihead: Multihead, data: TaskData, world_size: int) -> None:
-    """Refuse batches of one image, where the backbone's BatchNorm cannot train on them."""
-    if all(data.smallest_batch(task, world_size) > 1 for task in data.tasks):
-        return
+def check_training_pass(multihead: Multihead, data: TaskData, world_size: int) -> None:
+    """Refuse a backbone that fails only in training mode: on images of this size, or on a batch of one."""
+    backbone, size = multihead.backbone, multihead.image_size
+
+    def trial(count: int, with_batchnorm: bool) -> None:
+        copies = {key: tensor.clone() for key, tensor in backbone.named_buffers()}
+        with evaluating(backbone), seeded("trial"):
+            for layer in backbone.train().modules():
+                layer.training &= with_batchnorm or not isinstance(layer, _BatchNorm)
+            call_with(backbone, places_of(backbone), copies, multihead.blank_images(count))
+
+    try:  # A synchronised BatchNorm would ask for the other ranks.
+        trial(2, with_batchnorm=False)
+    except Exception as error:  # Other people's code.
+        raise PacklightError(
+            f"the backbone cannot train on images of {size} x {size} pixels; try another data.image_size. "
+            f"It raised {error!r:.200}"
+        ) from error
     try:
-        with torch.no_grad():
-            copy.deepcopy(multihead.backbone).train()(multihead.blank_images(1))
+        if any(data.smallest_batch(task, world_size) == 1 for task in data.tasks):
+            trial(1, with_batchnorm=True)
     except ValueError:
         raise PacklightError(
             "this backbone's BatchNorm cannot train on a batch of one image. Raise data.batch_size."

@@ -11,7 +11,7 @@ from packlight.data.layouts.names import names_masks, split_in
 from packlight.data.layouts.reading import ambiguous
 from packlight.data.layouts.tree import Folder, tidy
 from packlight.errors import listing
-from packlight.files import user_path
+from packlight.files import as_path
 from packlight.images.listing import composed, has_image_suffix
 
 _ELSEWHERE = re.compile(r"[A-Za-z]:[\\/]|[\\/]|\w+://")
@@ -32,7 +32,7 @@ def is_absolute(text: str) -> bool:
 
 
 def beside(table: Path, text: str) -> str:
-    return str(tidy(user_path(text, table.parent)))
+    return str(tidy(as_path(text, table.parent)))
 
 
 class Locator:

@@ -29,6 +29,7 @@ class TaskSequence(Callback):
         position.mid_epoch, entered = True, position.phases_entered
         self._cross_boundaries(trainer, enter_next=True)
         if position.phases_entered != entered:
+            share_buffers(trainer)
             # Momentum left over from another phase would move weights that this one must hold.
             trainer.strategy.setup_optimizers(trainer)
         torch.manual_seed(derive_seed(*self._progress.next_epoch(), trainer.global_rank))
@@ -75,7 +76,7 @@ def _announce(trainer: Trainer, hook: str, subject: Phase | str) -> None:
 
 
 def share_buffers(trainer: Trainer) -> None:
-    """DDP sends rank 0's buffers before each step, so after the last step the ranks differ."""
+    """Give all ranks the first one's buffers. DDP is told not to, because no training step needs them."""
     if trainer.world_size > 1 and trainer.model is not None:
         for buffer in trainer.model.buffers():
             torch.distributed.broadcast(buffer, src=0)

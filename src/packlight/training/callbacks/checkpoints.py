@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
-from packlight.files import write_atomically
+from packlight.errors import require
+from packlight.files import is_url, write_atomically
 from packlight.packnet.ownership import MAX_TASKS
 from packlight.report import run_files
 from packlight.report.record import Record
-from packlight.training.journal import Journal
+from packlight.training.journal import LONG, Journal
+from packlight.training.launchers import writes_files
 from packlight.training.schedule import Progress
 
 
@@ -25,13 +27,18 @@ class Checkpoints(Callback):
         self._progress, self._record, self._keeps_best = progress, record, keeps_best
 
     def setup(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        # Lightning's own writer goes through the temp folder, and swallows a PermissionError.
-        trainer.strategy.checkpoint_io = _AtomicIO()
+        plugin = trainer.strategy.checkpoint_io
+        require(
+            not (self._journal and isinstance(plugin, AsyncCheckpointIO)),
+            f"{type(plugin).__name__} cannot serve a pack of more than {LONG} tasks, whose last.ckpt must be "
+            "on disk before its old journal is removed. Leave it out of trainer.plugins.",
+        )
+        if type(plugin) is TorchCheckpointIO:  # A user's own is kept.
+            trainer.strategy.checkpoint_io = _AtomicIO()
 
     def on_train_start(self, trainer: Trainer, _: LightningModule) -> None:
         if self._journal:
-            writes = trainer.is_global_zero and not trainer.fast_dev_run  # type: ignore[attr-defined]
-            self._journal.begin(Path(trainer.default_root_dir) if writes else None)
+            self._journal.begin(Path(trainer.default_root_dir) if writes_files(trainer) else None)
             trainer.strategy.barrier()  # The other ranks have let go of the earlier journal.
         if self._progress.position.epochs == 0:
             self._save_last(trainer)
@@ -62,7 +69,18 @@ def _save(trainer: Trainer, name: str) -> None:
 
 
 class _AtomicIO(TorchCheckpointIO):
+    """Lightning's own writer goes through the temp folder, and swallows a PermissionError."""
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        # On SLURM's signal Lightning saves in the middle of an epoch, and the requeued job asks for that.
+        last = Path(path).with_name(run_files.LAST_CHECKPOINT)
+        requeued = Path(path).match("hpc_ckpt_*.ckpt") and last.exists()
+        return super().load_checkpoint(last if requeued else path, *args, **kwargs)
+
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if is_url(path):  # As a user's own ModelCheckpoint may give.
+            super().save_checkpoint(checkpoint, path, storage_options)
+            return
         content = io.BytesIO()
         torch.save(checkpoint, content)
         write_atomically(Path(path), content.getbuffer())

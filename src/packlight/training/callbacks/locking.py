@@ -10,6 +10,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from packlight.errors import PacklightError
 from packlight.files import remove_partial_files
+from packlight.report import run_files
+from packlight.training.launchers import writes_files
 
 
 @contextmanager
@@ -23,7 +25,7 @@ def locked(folder: Path) -> Iterator[None]:
             f"another fit is running in {folder}. Wait for it, or choose another --trainer.default_root_dir."
         ) from None
     try:
-        remove_partial_files(folder)
+        remove_partial_files(folder, run_files.OF_A_FIT)
         yield
     finally:
         if lock.lock_counter == 1:
@@ -33,7 +35,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 class FolderLock(Callback):
-    """Holds the trainer's folder from before a checkpoint is read until the last file is written."""
+    """Gives all ranks the first one's folder, and holds it from before a checkpoint is read to the end."""
 
     def __init__(self) -> None:
         self._held = ExitStack()
@@ -41,8 +43,8 @@ class FolderLock(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._held.close()
-        writes = stage == "fit" and trainer.is_global_zero and not trainer.fast_dev_run  # type: ignore[attr-defined]
-        if writes and not self.held_outside:
+        trainer._default_root_dir = trainer.strategy.broadcast(trainer.default_root_dir)
+        if stage == "fit" and writes_files(trainer) and not self.held_outside:
             self._held.enter_context(locked(Path(trainer.default_root_dir)))
 
     def teardown(self, *_: Any, **__: Any) -> None:

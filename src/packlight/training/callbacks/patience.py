@@ -11,7 +11,6 @@ from torch import Tensor
 
 from packlight.data.tasks import HELD_SPLIT
 from packlight.report.record import Record
-from packlight.training.callbacks.boundaries import share_buffers
 from packlight.training.callbacks.curves import log_by_task
 from packlight.training.part import Part
 from packlight.training.schedule import Phase, Progress
@@ -55,7 +54,6 @@ class Patience(Part):
     def on_train_epoch_end(self, trainer: Trainer, _: LightningModule) -> None:
         if not trainer.is_last_batch:
             return
-        share_buffers(trainer)
         phase, epoch = self._progress.locate()
         top1 = fmean(own["top1"] for own in self._scorer.evaluate(phase.tasks, HELD_SPLIT).values())
         self._record.epochs[-1]["held_out_top1"] = top1

@@ -15,6 +15,7 @@ from packlight.packnet.ownership import count_by_owner
 from packlight.report import run_files
 from packlight.report.record import Record, accuracy_results
 from packlight.training.callbacks.curves import log_by_task
+from packlight.training.launchers import writes_files
 from packlight.training.part import Part
 from packlight.training.schedule import Progress
 from packlight.training.scoring import Scorer
@@ -131,7 +132,7 @@ class ResultFiles(Part):
 
     @property
     def _writes(self) -> bool:
-        return self.trainer.is_global_zero and not self.trainer.fast_dev_run  # type: ignore[attr-defined]
+        return writes_files(self.trainer)
 
     def _path(self, name: str) -> Path:
         return Path(self.trainer.default_root_dir, name)

@@ -1,0 +1,32 @@
+"""Where torchvision's classifiers differ from a plain network."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+TORCHVISION = "torchvision.models."
+# What their builders change when they load weights. A pack is rebuilt without loading any.
+_WITH_WEIGHTS = {
+    "inception_v3": {"transform_input": True},
+    "googlenet": {"transform_input": True, "aux_logits": False},
+}
+_USUAL_SIZE = 224
+
+
+def implied_arguments(name: str, image_size: int, pretrained: bool) -> dict[str, Any]:
+    """Those that build the classifier `name` for this image size, and as its published weights have it."""
+    name = name.removeprefix(TORCHVISION)
+    if image_size != _USUAL_SIZE and name.startswith(("vit_", "maxvit_")):
+        return {"image_size": image_size} if name.startswith("vit_") else {"input_size": [image_size] * 2}
+    return _WITH_WEIGHTS.get(name, {}) if pretrained else {}
+
+
+def skip_auxiliary_classifiers(network: nn.Module) -> None:
+    """No loss reads them, and Inception's fails below 299 pixels. Packs still hold their tensors."""
+    for layer in network.modules():
+        if type(layer).__name__ == "InceptionAux":
+            vars(layer)["forward"] = _nothing
+
+
+def _nothing(_maps: Tensor) -> None:
+    return None
