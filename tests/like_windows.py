@@ -44,6 +44,7 @@ if __name__ == "__main__":
 
     signal_connector._IS_WINDOWS, placement.sys, stored.sys = True, Windows, Windows
     multiprocessing.set_start_method("spawn")
+    signal.valid_signals = lambda: {signal.SIGINT, signal.SIGTERM}
     resource_tracker._HAVE_SIGMASK = False
     for module, names in POSIX.items():
         for name in names:

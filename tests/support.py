@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from lightning.fabric.utilities.rank_zero import _get_rank
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from PIL import Image
 from torch import nn
@@ -143,15 +144,39 @@ def edit_and_die(args, moment):
     cli(*args)
 
 
+def wait_for(file, process):
+    """Wait for a file from a process that was started with the output "log"."""
+    while not Path(file).exists():
+        assert process.is_alive(), Path("log.stderr").read_text()
+        time.sleep(0.05)
+
+
+def python_fit(folder, ckpt_path=None, **settings):
+    """Two tasks of three epochs each, without the command line. Returns the trainer and the module."""
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    module = packlight.PackNetTask(backbone_args={"widths": WIDTHS}, epochs=2, retrain_epochs=1)
+    trainer = Trainer(accelerator="cpu", default_root_dir=folder, **{**quiet, **settings})
+    trainer.fit(module, datamodule=two_tasks(), ckpt_path=ckpt_path)
+    return trainer, module
+
+
+def two_tasks():
+    return packlight.TaskData(TASKS[:2], image_size=8, batch_size=16)
+
+
+def logged_in_two_fits(folder, variables):
+    os.chdir(folder)
+    os.environ.update(variables)
+    for epochs, checkpoint in ((1, None), (2, "run/last.ckpt")):
+        trainer, _ = python_fit("run", checkpoint, logger=WandbLogger(), max_epochs=epochs)
+        trainer.logger.experiment.finish()
+
+
 def in_workers(strategy, folder):
     """As in a notebook: fit and validate in two workers, and then use the module here."""
     os.chdir(folder)
-    module = packlight.PackNetTask(backbone_args={"widths": WIDTHS}, epochs=1, retrain_epochs=1)
-    data = packlight.TaskData(TASKS[:2], image_size=8)
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
-    trainer = Trainer(accelerator="cpu", devices=2, strategy=strategy, default_root_dir="run", **quiet)
-    trainer.fit(module, datamodule=data)
-    trainer.validate(module, datamodule=data, verbose=False)
+    trainer, module = python_fit("run", devices=2, strategy=strategy)
+    trainer.validate(module, datamodule=two_tasks(), verbose=False)
     with torch.no_grad():
         torch.save({task: module(probe(), task) for task in "ab"}, "found.pt")
 

@@ -2,18 +2,30 @@
 
 import os
 import signal
-import time
 from pathlib import Path
 
 import fsspec
+import pandas
 import pytest
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from support import ON_A_BASE, TASKS, WIDTHS, cli, fit, fit_args, pack_bytes, refusal, results, start
+from support import (
+    ON_A_BASE,
+    TASKS,
+    cli,
+    fit,
+    fit_args,
+    pack_bytes,
+    python_fit,
+    refusal,
+    results,
+    start,
+    wait_for,
+)
 
-from packlight import PacklightError, PackNetTask, TaskData
+from packlight import PacklightError
 
 JOB = {"SLURM_JOB_ID": "41", "SLURM_JOB_NAME": "fit", "SLURM_NTASKS": "1", "SLURM_NODEID": "0"}
 JOB |= {"SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
@@ -29,17 +41,8 @@ def slurm():
     return Path("asked")
 
 
-def python_fit(folder, **settings):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    module = PackNetTask(backbone_args={"widths": WIDTHS}, epochs=2, retrain_epochs=1)
-    trainer = Trainer(accelerator="cpu", default_root_dir=folder, **quiet, **settings)
-    trainer.fit(module, datamodule=TaskData(TASKS[:2], image_size=8, batch_size=16))
-
-
-def wait_for(file, process):
-    while not file.exists():
-        assert process.is_alive(), Path("log.stderr").read_text()
-        time.sleep(0.05)
+def seconds(run):
+    return list(pandas.read_csv(run / "metrics.csv")["seconds"])
 
 
 def test_a_requeued_job_finds_its_folder_and_goes_on(slurm, digits_run):
@@ -51,15 +54,14 @@ def test_a_requeued_job_finds_its_folder_and_goes_on(slurm, digits_run):
     process.terminate()
     process.join(60)
     (run,) = Path("runs").iterdir()
-    before = (run / "metrics.csv").read_text()
+    before = seconds(run)
     assert slurm.read_text() == "requeue 41\n"
 
     os.environ["SLURM_RESTART_COUNT"] = "1"
     assert cli(*args) == 0
     assert list(Path("runs").iterdir()) == [run]
     assert pack_bytes(run) == pack_bytes(digits_run)
-    assert (run / "metrics.csv").read_text().startswith(before.splitlines()[0][:20])
-    assert before.splitlines()[1].split(",")[-1] in (run / "metrics.csv").read_text()  # Its seconds.
+    assert seconds(run)[:4] == before  # Those epochs were not run again.
 
 
 def test_the_fits_of_one_job_have_a_folder_each(slurm):

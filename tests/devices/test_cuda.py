@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from pathlib import Path
 
 import pytest
@@ -27,6 +26,7 @@ from support import (
     start,
     together,
     unchanged,
+    wait_for,
     write_images,
 )
 from torch.utils._pytree import tree_leaves
@@ -107,9 +107,7 @@ def test_a_killed_run_resumes_to_the_same_pack_and_a_cpu_opens_it():
     settings = {**DROPOUT_NET, **ON_GPU, "trainer.precision": "bf16-mixed"}
     dawdling = {"trainer.callbacks": [{"class_path": "support.Dawdle"}]}
     process = start(*fit_args("run", {**settings, **dawdling}), output="log")
-    while not Path("waiting").exists():
-        assert process.is_alive(), Path("log.stderr").read_text()
-        time.sleep(0.05)
+    wait_for("waiting", process)
     os.kill(process.pid, signal.SIGKILL)
     process.join()
     assert cli("fit", "--ckpt_path", "run/last.ckpt") == 0

@@ -7,14 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
 from recipes import PACKS
 from support import (
-    TASKS,
     TWO_RANKS,
     VARIABLES,
-    WIDTHS,
     command,
     fit,
     fit_args,
@@ -24,12 +21,13 @@ from support import (
     logits,
     meeting_place,
     pack_bytes,
+    python_fit,
     refusal,
     results,
     together,
 )
 
-from packlight import PacklightError, PackNetTask, TaskData
+from packlight import PacklightError
 
 QUICK = [
     ("ddp_spawn", "scratch"),
@@ -137,9 +135,8 @@ def test_so_is_a_users_subclass_of_one():
     class Own(ModelParallelStrategy):
         pass
 
-    trainer = Trainer(strategy=Own(), accelerator="cpu", devices=1, logger=False)
     with pytest.raises(PacklightError, match="splits each weight"):
-        trainer.fit(PackNetTask(backbone_args={"widths": WIDTHS}), datamodule=TaskData(TASKS))
+        python_fit("run", strategy=Own(), devices=1)
 
 
 @pytest.mark.parametrize(

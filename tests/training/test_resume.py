@@ -2,12 +2,11 @@ import csv
 import os
 import shutil
 import signal
-import time
 from pathlib import Path
 
 import pytest
 import torch
-from support import DROPOUT_NET, cli, fit, fit_args, pack_bytes, pack_of, refusal, results, start
+from support import DROPOUT_NET, cli, fit, fit_args, pack_bytes, pack_of, refusal, results, start, wait_for
 
 from packlight.training.callbacks import checkpoints
 from packlight.training.module import TaskModule
@@ -62,9 +61,7 @@ def test_a_run_stopped_by_max_epochs_goes_on(settings, capsys):
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGTERM])
 def test_a_killed_run_fails_and_resumes_exactly(sent, digits_run):
     process = start(*fit_args("run", {"trainer.callbacks": [{"class_path": "support.Dawdle"}]}), output="log")
-    while not Path("waiting").exists():
-        assert process.is_alive()
-        time.sleep(0.05)
+    wait_for("waiting", process)
     os.kill(process.pid, sent)
     process.join(60)
     assert process.exitcode not in (0, None)

@@ -109,6 +109,23 @@ def test_precision_follows_the_hardware_and_stays_on_resuming(capable, precision
     assert pack_bytes(run) == pack_bytes(fit("told", {"trainer.precision": precision}))
 
 
+@pytest.mark.parametrize(("native", "precision"), [(True, "bf16-mixed"), (False, "32-true")])
+def test_a_gpu_gets_bfloat16_only_if_it_need_not_emulate_it(native, precision, monkeypatch):
+    monkeypatch.setattr(hardware, "has_bfloat16", lambda: not native)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(
+        torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation or native
+    )
+    assert hardware.default_precision("auto") == precision != hardware.default_precision("cpu")
+
+
+def test_a_mac_trains_in_float32(monkeypatch):
+    monkeypatch.setattr(hardware, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert {hardware.default_precision(name) for name in ("auto", "gpu", "mps")} == {"32-true"}
+
+
 def test_images_on_the_device_give_the_same_pack(digits_run, capsys):
     assert pack_bytes(fit("run", {"data.on_device": True})) == pack_bytes(digits_run)
     assert "raise data.memory_gb" in refusal(

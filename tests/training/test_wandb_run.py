@@ -3,13 +3,28 @@
 import json
 import os
 import struct
+import subprocess
+import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 import yaml
-from support import CONFIGS, fit_args, forked, pack_bytes, results, write_images
+from support import (
+    CONFIGS,
+    fit_args,
+    fork,
+    forked,
+    logged_in_two_fits,
+    pack_bytes,
+    results,
+    start,
+    wait_for,
+    write_images,
+)
 from wandb.proto.wandb_internal_pb2 import Record
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
+from wandb_server import wandb_server
 
 BLOCK, HEADER = 32768, 7
 
@@ -76,6 +91,39 @@ def test_a_resumed_sequence_is_one_run_with_config_curves_table_and_pack():
 
     pack = [record.artifact for record in logged if record.artifact.type == "model"][-1]
     assert Path(pack.manifest.contents[0].local_path).read_bytes() == pack_bytes("run")
+
+
+@pytest.mark.parametrize("mode", ["online", "offline"])
+def test_the_server_gets_every_step_of_a_killed_and_resumed_run(mode):
+    with wandb_server() as (address, histories):
+        os.environ |= {"WANDB_MODE": mode, "WANDB_BASE_URL": address, "WANDB_API_KEY": "0" * 40}
+        settings = {"config": CONFIGS / "wandb.yaml", "trainer.callbacks": ["support.Dawdle"]}
+        process = start(*fit_args("run", settings), output="log")
+        wait_for("waiting", process)
+        process.terminate()
+        process.join(60)
+        second = forked("fit", "--ckpt_path", "run/last.ckpt")
+        assert second.returncode == 0, second.stderr
+        if mode == "offline":
+            sync = [sys.executable, "-m", "wandb", "sync", *Path("run/wandb").glob("offline-run-*")]
+            subprocess.run(sync, env=os.environ | {"WANDB_MODE": "online"}, timeout=100)
+    (lines,) = histories.values()
+    history = [json.loads(lines[number]) for number in range(len(lines))]
+    assert [row["_step"] for row in history] == list(range(len(history)))
+    epochs = [row["epoch"] for row in history if any(key.endswith("/train_loss") for key in row)]
+    assert epochs == list(range(9))
+
+
+def test_from_python_a_new_logger_goes_on_in_the_checkpoints_run():
+    process = fork(logged_in_two_fits, str(Path.cwd()), dict(os.environ))
+    process.join(100)
+    assert process.exitcode == 0
+    epochs = defaultdict(list)
+    for file in sorted(Path("wandb").glob("offline-run-*/*.wandb")):
+        rows = (values(record.history.item) for record in records(file))
+        for row in (row for row in rows if "a/train_loss" in row):
+            epochs[file.stem].append(row["epoch"])
+    assert [sorted(own) for own in epochs.values()] == [[0, 1]]
 
 
 def test_the_sweep_files_command_reports_its_metric():

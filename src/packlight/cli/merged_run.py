@@ -8,8 +8,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from packlight.cli import run_folder
 from packlight.cli.task_plan import TaskPlan
 from packlight.errors import listing, require
@@ -104,7 +102,7 @@ class MergedRun:
         planned -= sum(_spared(own["results"]) for own in self.finished.values())
         if done == planned:  # The run's own config has built this backbone, so it may be imported.
             whole = Pack(pack.contents, allow_import=True)
-            for name, scores in scores_without_task(whole, plan.validation, torch.device("cpu")).items():
+            for name, scores in scores_without_task(whole, plan.validation, plan.device).items():
                 record.tasks[name] = record.tasks[name] | scores
         teachers = {task: own for task in record.matrix if (own := self.finished[task]["teacher"])}
         results = {
@@ -128,4 +126,4 @@ def discard_training_files(job: Path) -> None:
     for name in (run_files.RESULTS, run_files.METRICS, run_files.PACK, run_files.LAST_CHECKPOINT):
         (job / name).unlink(missing_ok=True)
     shutil.rmtree(job / run_files.JOURNAL, ignore_errors=True)
-    remove_partial_files(job)
+    remove_partial_files(job, run_files.OF_A_FIT)

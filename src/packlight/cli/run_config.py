@@ -79,6 +79,9 @@ def join_wandb_run(loggers: Any, folder: Path, saved: dict[str, Any] | None) -> 
         if isinstance(logger, Namespace) and logger.class_path.endswith("WandbLogger"):
             arguments = logger.init_args
             arguments.id, arguments.name = arguments.id or run_id, arguments.name or folder.name
+            # The parser passes wandb's own default, None, under which a second fit overwrites the history.
+            if not any(map(arguments.get, ("resume", "resume_from", "fork_from"))):
+                arguments.resume = "allow"
             if arguments.save_dir == ".":
                 arguments.save_dir = str(folder)
     return run_id

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import WandbLogger
 
@@ -29,6 +30,7 @@ class TaskPlan:
     inherited: dict[str, Any]  # What the tasks take from a task of the pack that they are added to.
     facts: dict[str, Any]  # The entries of results.json that are known before training.
     validation: dict[str, Samples]  # By task.
+    device: torch.device  # On which this machine scores the merged pack.
 
     @classmethod
     def of(cls, model: TaskModule, trainer: Trainer) -> "TaskPlan":
@@ -57,6 +59,7 @@ class TaskPlan:
             inherited if seal else {},
             facts,
             validation,
+            trainer.strategy.root_device,
         )
 
     @property

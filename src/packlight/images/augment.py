@@ -1,6 +1,7 @@
 """Augmentation. Every image of a batch gets its own random parameters."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -8,12 +9,18 @@ from PIL import Image
 from torch import Tensor
 
 from packlight.devices import sent
+from packlight.networks.classifier import as_floats
 
 
 def centre_crop(pixels: Tensor, size: int) -> Tensor:
     """The central `size` x `size` of square images, N x S x S x 3."""
     start = (pixels.shape[1] - size) // 2
     return pixels[:, start : start + size, start : start + size].contiguous()
+
+
+def as_batch(images: Sequence[np.ndarray], size: int) -> Tensor:
+    """Square uint8 images as a network takes them: their centres, N x 3 x size x size, in [0, 1]."""
+    return as_floats(centre_crop(torch.from_numpy(np.stack(images)), size))
 
 
 def random_crop(

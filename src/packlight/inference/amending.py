@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from packlight.errors import DivergedError, listing, require
-from packlight.images.augment import centre_crop
+from packlight.images.augment import as_batch
 from packlight.images.decoding import Item, square_pixels
 from packlight.inference.calibration import fit_temperature
 from packlight.inference.class_statistics import ClassStatistics
 from packlight.inference.pack import Pack
 from packlight.inference.routing import statistics_of
-from packlight.networks.classifier import Preprocess, as_floats
+from packlight.networks.classifier import Preprocess
 from packlight.networks.head_fitting import balanced, fit_further_rows
 from packlight.pack.editing import amended
 from packlight.pack.records import STATISTICS
@@ -93,7 +93,5 @@ def _chosen(by_class: Sequence[Sequence[str]]) -> tuple[list[str], Tensor]:
 def _batches(items: Sequence[Item], preprocess: Preprocess) -> Iterable[Tensor]:
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         for start in range(0, len(items), _BATCH):
-            pixels = np.stack(
-                list(pool.map(partial(square_pixels, preprocess=preprocess), items[start : start + _BATCH]))
-            )
-            yield as_floats(centre_crop(torch.from_numpy(pixels), preprocess.size))
+            pixels = pool.map(partial(square_pixels, preprocess=preprocess), items[start : start + _BATCH])
+            yield as_batch(list(pixels), preprocess.size)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from packlight.errors import require
-from packlight.images.augment import centre_crop
+from packlight.images.augment import as_batch
 from packlight.images.decoding import Item, square_pixels
 from packlight.inference.routing import Candidate, Router, joint_scores
-from packlight.networks.classifier import Preprocess, as_floats
+from packlight.networks.classifier import Preprocess
 from packlight.pack.records import TaskRecord
 
 Views = dict[Preprocess, np.ndarray]  # One image, as each of the tasks that may get it takes it.
@@ -125,7 +125,7 @@ class Answerer:
 
 
 def _batch(images: Sequence[Views], rows: Sequence[int], way: Preprocess) -> Tensor:
-    return as_floats(centre_crop(torch.from_numpy(np.stack([images[row][way] for row in rows])), way.size))
+    return as_batch([images[row][way] for row in rows], way.size)
 
 
 def _grouped(values: Mapping[Any, Any]) -> dict[Any, list[Any]]:

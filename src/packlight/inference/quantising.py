@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from packlight.errors import require
-from packlight.images.augment import centre_crop
+from packlight.images.augment import as_batch
 from packlight.images.decoding import square_pixels
-from packlight.networks.classifier import Preprocess, as_floats
+from packlight.networks.classifier import Preprocess
 from packlight.seeds import generator
 
 MOST_IMAGES, LEAST_IMAGES = 512, 8
@@ -39,8 +39,7 @@ def sample_images(paths: Sequence[str], preprocess: Preprocess) -> np.ndarray:
 
 
 def as_input(paths: Sequence[str], preprocess: Preprocess) -> np.ndarray:
-    pixels = torch.from_numpy(np.stack([square_pixels(path, preprocess) for path in paths]))
-    return as_floats(centre_crop(pixels, preprocess.size)).numpy()
+    return as_batch([square_pixels(path, preprocess) for path in paths], preprocess.size).numpy()
 
 
 def quantised(model: bytes, images: np.ndarray) -> Quantised:

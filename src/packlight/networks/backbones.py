@@ -14,7 +14,12 @@ from torch import Tensor, nn
 from packlight.errors import PacklightError, listing, nearest, require
 from packlight.networks.builtin import BUILTIN, builtin_factory
 from packlight.networks.classifier import IMAGENET_MEAN, IMAGENET_STD, Pool, Preprocess
-from packlight.networks.from_torchvision import TORCHVISION, implied_arguments, skip_auxiliary_classifiers
+from packlight.networks.from_torchvision import (
+    TORCHVISION,
+    build_classifier,
+    implied_arguments,
+    skip_auxiliary_classifiers,
+)
 from packlight.networks.state import evaluating
 from packlight.networks.surgery import remove_batchnorm
 
@@ -225,11 +230,8 @@ def _construct(spec: BackboneSpec, pretrained: bool, timm_args: dict[str, Any]) 
         import timm
 
         return timm.create_model(spec.name, pretrained=pretrained, **{**spec.args, **timm_args})
-    if spec.family == "torchvision":  # Not by its import path, which for alexnet and googlenet is a module's.
-        from torchvision.models import get_model
-
-        weights = "DEFAULT" if pretrained else None
-        return get_model(spec.name.removeprefix(TORCHVISION), weights=weights, **spec.args)
+    if spec.family == "torchvision":
+        return build_classifier(spec.name, spec.args, pretrained)
     factory = pkgutil.resolve_name(spec.name)
     if not pretrained:
         return factory(**spec.args)

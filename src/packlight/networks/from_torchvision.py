@@ -21,6 +21,17 @@ def implied_arguments(name: str, image_size: int, pretrained: bool) -> dict[str,
     return _WITH_WEIGHTS.get(name, {}) if pretrained else {}
 
 
+def build_classifier(name: str, arguments: dict[str, Any], pretrained: bool) -> nn.Module:
+    """Through the registry, because the import paths of alexnet and googlenet lead to modules."""
+    from torchvision.models import get_model
+
+    name = name.removeprefix(TORCHVISION)
+    if pretrained:  # The builder applies these itself, and refuses to be told.
+        implied = _WITH_WEIGHTS.get(name, {}).items()
+        arguments = {key: value for key, value in arguments.items() if (key, value) not in implied}
+    return get_model(name, weights="DEFAULT" if pretrained else None, **arguments)
+
+
 def skip_auxiliary_classifiers(network: nn.Module) -> None:
     """No loss reads them, and Inception's fails below 299 pixels. Packs still hold their tensors."""
     for layer in network.modules():

@@ -1,4 +1,4 @@
-"""What differs between the ways in which Lightning starts several ranks."""
+"""Several ranks: what they share, and what differs between the ways in which Lightning starts them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,6 +27,13 @@ def check_strategy(name: str) -> None:
 def writes_files(trainer: Trainer) -> bool:
     """Whether this process keeps the run's folder. Of all ranks on all nodes, only the first does."""
     return trainer.is_global_zero and not trainer.fast_dev_run  # type: ignore[attr-defined]
+
+
+def share_buffers(trainer: Trainer) -> None:
+    """Give all ranks the first one's buffers. DDP is told not to, because no training step needs them."""
+    if trainer.world_size > 1 and trainer.model is not None:
+        for buffer in trainer.model.buffers():
+            torch.distributed.broadcast(buffer, src=0)
 
 
 def start_method(trainer: Trainer) -> str | None:

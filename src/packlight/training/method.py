@@ -21,7 +21,7 @@ from packlight.training.callbacks.describing import TaskStatistics
 from packlight.training.callbacks.statistics import Recalibration
 from packlight.training.journal import Journal
 from packlight.training.multihead import Multihead
-from packlight.training.part import Part, Step
+from packlight.training.part import Part, Shown, Step
 from packlight.training.schedule import Phase, Progress
 from packlight.training.scoring import Network, Scorer
 from packlight.training.settings import Context, Settings, resolve_settings
@@ -137,9 +137,9 @@ class Method(LightningModule):
         if not adding:
             return {"loss": self.task_loss(self(as_floats(batch.pixels), batch.task), batch)}
         shown = next(filter(None, (part.shown(batch) for part in adding)), None)
-        images, labels = shown or (as_floats(batch.pixels), [(batch.labels, 1.0)])
+        images, labels, for_teacher = shown or Shown(as_floats(batch.pixels), [(batch.labels, 1.0)])
         features = self.embed(images)
-        step = Step(images, batch.labels, features, self.head(batch.task)(features))
+        step = Step(images, batch.labels, features, self.head(batch.task)(features), for_teacher)
         added, logits = [part.added_loss(step) for part in adding], step.logits[: len(batch.labels)]
         first, *more = (share * self.task_loss(logits, batch._replace(labels=own)) for own, share in labels)
         loss = task = sum(more, first)

@@ -29,13 +29,15 @@ class BoundaryCallback(Callback):
 class Step(NamedTuple):
     """A training batch and what the network made of it. `images` are float RGB in [0, 1].
 
-    Unlabelled images come after those that `labels` are for.
+    Unlabelled images come after those that `labels` are for. `for_teacher` has the same ones as a teacher
+    gets them, which may be with more pixels.
     """
 
     images: Tensor
     labels: Tensor
     features: Tensor
     logits: Tensor
+    for_teacher: Tensor | None = None
 
 
 class Shown(NamedTuple):
@@ -43,6 +45,7 @@ class Shown(NamedTuple):
 
     images: Tensor
     labels: list[tuple[Tensor, float]]
+    for_teacher: Tensor | None = None
 
 
 class AddedLoss(NamedTuple):

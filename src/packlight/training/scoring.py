@@ -14,7 +14,7 @@ from packlight.data.datamodule import Task, data_of
 from packlight.errors import DivergedError
 from packlight.networks.classifier import as_floats
 from packlight.networks.state import evaluating
-from packlight.training.callbacks.boundaries import share_buffers
+from packlight.training.launchers import share_buffers
 from packlight.training.part import Part
 
 Network = Callable[[Tensor], Tensor]

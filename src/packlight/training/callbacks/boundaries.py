@@ -7,6 +7,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from packlight.errors import require
 from packlight.seeds import derive_seed
+from packlight.training.launchers import share_buffers
 from packlight.training.part import BoundaryCallback
 from packlight.training.schedule import Phase, Progress
 
@@ -73,10 +74,3 @@ def _announce(trainer: Trainer, hook: str, subject: Phase | str) -> None:
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, BoundaryCallback):
             getattr(callback, hook)(trainer.lightning_module, subject)
-
-
-def share_buffers(trainer: Trainer) -> None:
-    """Give all ranks the first one's buffers. DDP is told not to, because no training step needs them."""
-    if trainer.world_size > 1 and trainer.model is not None:
-        for buffer in trainer.model.buffers():
-            torch.distributed.broadcast(buffer, src=0)

@@ -43,7 +43,8 @@ class FolderLock(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._held.close()
-        trainer._default_root_dir = trainer.strategy.broadcast(trainer.default_root_dir)
+        first_ranks = trainer.strategy.broadcast(trainer.default_root_dir)
+        trainer._default_root_dir = first_ranks  # type: ignore[attr-defined]
         if stage == "fit" and writes_files(trainer) and not self.held_outside:
             self._held.enter_context(locked(Path(trainer.default_root_dir)))
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from packlight.data.datamodule import data_of
 from packlight.norm import recalibrate
-from packlight.training.callbacks.boundaries import share_buffers
+from packlight.training.launchers import share_buffers
 from packlight.training.multihead import Multihead
 from packlight.training.part import Part
 from packlight.training.schedule import Phase

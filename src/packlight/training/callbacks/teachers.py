@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from packlight.data.batches import Batch, TaughtBatch
 from packlight.data.datamodule import data_of
@@ -43,7 +43,6 @@ class Teachers(Part):
     def __init__(self, multihead: Multihead, progress: Progress, defaults: Defaults) -> None:
         self._multihead, self._progress, self._defaults = multihead, progress, defaults
         self._scored: set[str] = set()
-        self._for_teacher: Tensor | None = None  # Of the batch that was `shown` last.
         self.by_task: dict[str, Distillation] = {}  # Empty outside `fit`: scoring needs no teacher.
 
     def add(
@@ -138,14 +137,13 @@ class Teachers(Part):
             if mixer:  # Labelled images mix only with each other, so that their labels are known.
                 images = torch.cat([mixer(own) for own in images.tensor_split([len(labels)]) if len(own)])
             views.append(images)
-        self._for_teacher = views[-1]
         weighted = [(labels, 1 - mixer.share), (labels.roll(1), mixer.share)] if mixer else [(labels, 1.0)]
-        return Shown(views[0], weighted)
+        return Shown(views[0], weighted, views[-1])
 
     def added_loss(self, step: Step) -> AddedLoss:
         current = self.by_task[self._progress.phase.task]
         student = Outputs(self._taps, step.features, step.logits)
-        images, self._for_teacher = step.images if self._for_teacher is None else self._for_teacher, None
+        images = step.images if step.for_teacher is None else step.for_teacher
         value, terms = current.distiller(current.teacher(images), student, step.labels)
         return AddedLoss(value, terms, current.task_weight)
 
