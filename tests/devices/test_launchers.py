@@ -21,6 +21,7 @@ from support import (
     logits,
     meeting_place,
     pack_bytes,
+    process_args,
     python_fit,
     refusal,
     results,
@@ -34,6 +35,7 @@ QUICK = [
     ("ddp_notebook", "taught"),
     ("ddp_notebook", "lowrank"),
     ("nodes", "lowrank"),
+    ("srun", "scratch"),
 ]
 
 
@@ -60,6 +62,7 @@ def nodes(args):
 
 def srun(args):
     job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NAME": "fit", "SLURM_NTASKS": "2", "SLURM_NODEID": "0"}
+    job["SLURM_NTASKS_PER_NODE"] = "2"
     each = [{**job, "SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01"]
     return together([*args, "--trainer.devices=2"], each)
 
@@ -102,6 +105,19 @@ def test_every_launcher_gives_the_same_pack_in_one_folder(launcher, recipe, by_h
     assert results(run)["devices"] == 2
     assert pack_bytes(run) == pack_bytes(by_hand(recipe))
     assert done.stderr.count("Ignoring model.step_epochs") == done.stdout.count("Files in") == 1
+
+
+@pytest.mark.slow
+def test_a_fork_after_work_on_several_threads_does_not_hang():
+    settings = {**PACKS["lowrank"], "data.image_size": 64, "trainer.strategy": "ddp_notebook"}
+    program = process_args(*fit_args("run", {**settings, "trainer.devices": 2, "trainer.max_epochs": 1}))
+    program["env"]["OMP_NUM_THREADS"] = "2"
+    assert subprocess.run(**program, timeout=120).returncode == 0
+
+
+def test_slurms_tasks_must_be_given_by_node(capsys):
+    os.environ |= {"SLURM_NTASKS": "2"}
+    assert "--ntasks-per-node=2" in refusal(capsys, *fit_args("run"))
 
 
 def test_a_workers_error_is_the_commands():

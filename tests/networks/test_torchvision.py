@@ -54,12 +54,16 @@ def test_a_family_takes_a_step_and_is_exported(name):
     (found,) = onnxruntime.InferenceSession("b.onnx").run(None, {"images": images.numpy()})
     assert (torch.from_numpy(found) - expected).norm() <= 1e-3 * expected.norm()
 
-    # SqueezeNet's classifier is a convolution and a ReLU, and no linear head can take its place.
-    assert cli("export", run / "pack.safetensors", "--out", "b.safetensors") == (name == "squeezenet1_1")
-    if name != "squeezenet1_1":
+    # No head fits SqueezeNet's classifier, which ends in a ReLU, or MaxViT's, which has no bias.
+    refused = name in ("squeezenet1_1", "maxvit_t")
+    assert cli("export", run / "pack.safetensors", "--out", "b.safetensors") == refused
+    if not refused:
         with safe_open("b.safetensors", "pt") as file:
             original = models.get_model(name, **json.loads(file.metadata()["arguments"])).eval()
-        original.load_state_dict(load_file("b.safetensors"))
+        state, exported = original.state_dict(), load_file("b.safetensors")
+        assert state.keys() == exported.keys()
+        state.update(exported)  # MNASNet wants the version that only its own state dict carries.
+        original.load_state_dict(state)
         assert (original(network.standardise(images)) - expected).norm() <= 1e-4 * expected.norm()
 
 

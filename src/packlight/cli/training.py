@@ -191,7 +191,10 @@ class TrainingCLI(LightningCLI):
             callbacks.append(PhaseBar())
         if settings.val_check_interval is not None:  # So that it is refused by name, not by Lightning.
             kwargs["check_val_every_n_epoch"] = 1
-        return super().instantiate_trainer(callbacks=callbacks, **kwargs)
+        try:
+            return super().instantiate_trainer(callbacks=callbacks, **kwargs)
+        except RuntimeError as error:  # As when SLURM was given --ntasks without --ntasks-per-node.
+            raise PacklightError(str(error)) from error
 
     def run(self) -> None:
         """Find every fault while there is still one process, and only then write or start other ranks."""
