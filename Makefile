@@ -30,6 +30,7 @@ notebook: .venv/installed
 bench: .venv/installed
 	$(BIN)/pip install -q -e ".[bench,serve]"
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/throughput.py
 	$(BIN)/python benchmarks/inference.py
 	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/memory.py

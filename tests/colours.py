@@ -24,6 +24,14 @@ def paint(root, colours, count, seed=0):
     return Path(root)
 
 
+def paint_tasks(root, validation):
+    """Every task, with 12 training images of each class and this many to validate on."""
+    for task, colours in COLOURS.items():
+        paint(root / task / "train", colours, 12)
+        paint(root / task / "val", colours, validation)
+    return root
+
+
 def train(folder, images, tasks=COLOURS, **settings):
     listed = [{"name": task, "root": str(images / task)} for task in tasks]
     return fit(folder, {**ON_A_BASE, "model.epochs": 4, "data.tasks": listed, **settings})

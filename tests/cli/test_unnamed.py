@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from colours import COLOURS, paint, train
+from colours import COLOURS, paint, paint_tasks, train
 from PIL import Image
 from support import ROOT, cli, fit, logits, pack_of, probe, refusal, results
 from torch import nn
@@ -20,11 +20,7 @@ from packlight.report.flat_tables import flat_tables
 
 @pytest.fixture(scope="module")
 def images(tmp_path_factory):
-    root = tmp_path_factory.mktemp("images")
-    for task, colours in COLOURS.items():
-        paint(root / task / "train", colours, 12)
-        paint(root / task / "val", colours, 20)
-    return root
+    return paint_tasks(tmp_path_factory.mktemp("images"), 20)
 
 
 @pytest.fixture(scope="module")

@@ -55,6 +55,7 @@ def test_a_spawned_worker_gets_lambdas_and_many_batches_without_file_descriptors
     data = TaskData(
         [{"name": "own", "train": Own()}], augment=lambda image: image.rotate(90), memory_gb=0, disk_gb=0
     )
+    data = pickle.loads(ForkingPickler.dumps(data))  # As a rank gets it.
     data.list_tasks(Preprocess(8, 8))
     data.open("train")
     task = data.tasks["own"]

@@ -1,14 +1,10 @@
 import pytest
-from colours import COLOURS, paint, train
+from colours import paint_tasks, train
 
 
 @pytest.fixture(scope="session")
 def images(tmp_path_factory):
-    root = tmp_path_factory.mktemp("served")
-    for task, colours in COLOURS.items():
-        paint(root / task / "train", colours, 12)
-        paint(root / task / "val", colours, 3)
-    return root
+    return paint_tasks(tmp_path_factory.mktemp("served"), 3)
 
 
 @pytest.fixture(scope="session")

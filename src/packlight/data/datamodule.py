@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, get_args
 
+import cloudpickle
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from torch import Tensor
@@ -182,6 +183,14 @@ class TaskData(LightningDataModule):
         self._memory, self._cache_limit, self.on_device = memory_gb * 1e9, disk_gb * 1e9, on_device
         self.tasks: dict[str, Task] = {}
         self._in_use: Task | None = None
+
+    def __getstate__(self) -> tuple[Any, bytes]:
+        """For ranks that are spawned. Plain pickle would refuse a lambda among a user's transforms."""
+        own = {name: value for name, value in vars(self).items() if name not in ("trainer", "_progress")}
+        return self.trainer, cloudpickle.dumps(own)
+
+    def __setstate__(self, state: tuple[Any, bytes]) -> None:
+        vars(self).update(cloudpickle.loads(state[1]), trainer=state[0])
 
     def select(self) -> list[Selection]:
         """The images of each task. None is decoded yet."""
