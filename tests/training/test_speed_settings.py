@@ -1,5 +1,7 @@
 """What makes a run faster must leave its results as they were. The speed itself is for benchmarks/."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import yaml
@@ -13,11 +15,14 @@ from support import (
     pack_bytes,
     refusal,
     unchanged,
+    write_images,
 )
 from torch._dynamo.testing import CompileCounter
 
+from packlight import TaskData
 from packlight.cli import hardware
 from packlight.methods.packnet_task import PackNetTask
+from packlight.networks.classifier import Preprocess
 from packlight.training.optimizers import build_optimizer
 from packlight.training.schedule import Phase
 
@@ -132,3 +137,28 @@ def test_images_on_the_device_give_the_same_pack(digits_run, capsys):
         capsys, *fit_args("x", {"data.on_device": True, "data.memory_gb": 0})
     )
     assert "needs a CUDA device" in refusal(capsys, *fit_args("x", {"model.cuda_graphs": True}))
+
+
+@pytest.mark.parametrize(
+    ("device", "gpu_bytes", "settings", "stays"),
+    [
+        ("cuda", 1e6, {}, True),
+        ("cuda", 1e5, {}, False),
+        ("cuda", 1e5, {"on_device": True}, True),
+        ("cuda", 1e6, {"on_device": False}, False),
+        ("cuda", 1e6, {"memory_gb": 0}, False),
+        ("cuda", 1e6, {"augment": lambda image: image}, False),
+        ("mps", 1e6, {}, False),
+    ],
+)
+def test_images_stay_on_a_gpu_unasked_if_they_are_few_and_need_no_host(
+    device, gpu_bytes, settings, stays, monkeypatch
+):
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gpu_bytes)
+    )
+    data = TaskData([{"name": "pets", "root": str(write_images("pets"))}], **settings)
+    data.list_tasks(Preprocess(32, 32))  # 12 such images take 37 kB.
+    data.open("train", "val")
+    data.trainer = SimpleNamespace(strategy=SimpleNamespace(root_device=torch.device(device)))
+    assert data._stays_on_device == stays
