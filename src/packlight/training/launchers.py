@@ -1,5 +1,6 @@
 """Several ranks: what they share, and what differs between the ways in which Lightning starts them."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,7 +20,7 @@ def check_strategy(name: str) -> None:
     """Refuse a strategy, given the name of its class or its name in Lightning's registry."""
     for kind, reason in _REFUSED.items():
         require(
-            kind not in name.lower(),
+            not re.match(f"(single_|singledevice)?{kind}", name.lower()),
             f"trainer.strategy {name} is not supported, because it {reason}. Use ddp for several devices.",
         )
 

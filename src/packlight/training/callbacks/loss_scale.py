@@ -5,13 +5,13 @@ from weakref import WeakKeyDictionary
 
 from lightning.pytorch import LightningModule, Trainer
 
-from packlight.training.part import Part
+from packlight.training.part import BoundaryCallback
 
 # By scaler, because a trainer that goes on from a checkpoint has a used one, and new callbacks.
 _AT_FIRST = WeakKeyDictionary[Any, dict[str, Any]]()
 
 
-class LossScale(Part):
+class LossScale(BoundaryCallback):
     """Starts each task from the first scale. It decides which steps are skipped, so none may be inherited."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
