@@ -22,6 +22,7 @@ def isolated(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(before)
+    torch.set_num_threads(1)  # Lightning's launchers change it, and with it the rounding.
 
 
 @pytest.fixture(scope="session")
