@@ -4,8 +4,8 @@ from support import DROPOUT_NET, ON_A_BASE, TASKS, WIDTHS
 
 from packlight.networks.builtin import convnet
 
-TWO = {"data.tasks": TASKS[:2]}
-ONE = {"data.tasks": TASKS[:1]}
+TWO = {"data.tasks": TASKS[:2], "data.holdout": 0.05}
+ONE = {**TWO, "data.tasks": TASKS[:1]}
 TEACHER = {
     "teacher": "recipes.teacher",
     "teacher_preprocess": {"size": 12},

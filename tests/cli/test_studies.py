@@ -24,6 +24,7 @@ def launched(monkeypatch):
     return folders
 
 
+@pytest.mark.slow
 def test_a_study_runs_its_fits_as_processes(capsys):
     assert cli("study", "ratio", "--ratios", 0.25, "--seeds", 3, *SHARED) == 0
     found = results("runs/ratio/ratio-0.25/seed3")

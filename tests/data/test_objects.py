@@ -198,6 +198,7 @@ for folder, task in tasks.items():
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_train_objects_as_they_train_files(folders):
     Path("program.py").write_text(PROGRAM.format(tests=str(Path(__file__).parent)))
     done = subprocess.run(

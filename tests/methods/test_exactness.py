@@ -129,9 +129,9 @@ def test_the_optimizer_never_sees_a_gradient_of_a_held_weight(monkeypatch):
     [
         pytest.param("torchvision.models.vgg16", "frozen", marks=pytest.mark.slow),
         pytest.param("torchvision.models.vgg16_bn", "per_task", marks=pytest.mark.slow),
-        ("support.slim_vgg16", "frozen"),
+        pytest.param("support.slim_vgg16", "frozen", marks=pytest.mark.slow),
         ("support.slim_vgg16_bn", "per_task"),
-        ("resnet50", "frozen"),
+        pytest.param("resnet50", "frozen", marks=pytest.mark.slow),
         ("densenet121", "frozen"),
         ("mobilenetv3_small_050", "per_task"),
         ("vit_tiny_patch16_224", "frozen"),

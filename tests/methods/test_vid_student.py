@@ -37,6 +37,7 @@ def terms(run):
     return results(run)["distillation"]["terms"]
 
 
+@pytest.mark.slow
 def test_the_digits_configs_distil_and_beat_the_student_alone(caplog):
     caplog.set_level("INFO", "packlight")
     assert cli("fit", "--config", CONFIGS / "digits-teacher.yaml") == 0
