@@ -53,8 +53,7 @@ def write_atomically(path: Path, content: bytes | memoryview | str | Iterable[by
             partial.unlink()
 
 
-def remove_partial_files(folder: Path, names: Iterable[str]) -> None:
-    """Remove what a killed process had half written of these files."""
-    for name in names:
-        for partial in folder.glob(f".{name}.*.partial"):
-            partial.unlink(missing_ok=True)
+def remove_partial(path: Path) -> None:
+    """Remove what a killed process had half written of this file."""
+    for partial in path.parent.glob(f".{path.name}.*.partial"):
+        partial.unlink(missing_ok=True)

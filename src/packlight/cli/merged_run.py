@@ -11,7 +11,7 @@ from typing import Any
 from packlight.cli import run_folder
 from packlight.cli.task_plan import TaskPlan
 from packlight.errors import listing, require
-from packlight.files import remove_partial_files, write_atomically
+from packlight.files import write_atomically
 from packlight.inference.pack import Pack, load_pack, merge
 from packlight.report import run_files
 from packlight.report.record import WITHOUT_TASK, Record
@@ -126,4 +126,4 @@ def discard_training_files(job: Path) -> None:
     for name in (run_files.RESULTS, run_files.METRICS, run_files.PACK, run_files.LAST_CHECKPOINT):
         (job / name).unlink(missing_ok=True)
     shutil.rmtree(job / run_files.JOURNAL, ignore_errors=True)
-    remove_partial_files(job, run_files.OF_A_FIT)
+    run_files.remove_partial_files(job)

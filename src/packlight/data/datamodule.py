@@ -294,7 +294,7 @@ class TaskData(LightningDataModule):
         self, samples: Samples, way: Preprocess, from_originals: bool, is_lent: bool
     ) -> tuple[Store, list[str]]:
         """`is_lent` says that its memory will be given back until the task is in use."""
-        needed = len(samples) * way.resize**2 * 3
+        needed = len(samples) * way.image_bytes
         in_memory = needed <= self._memory_left and not from_originals
         self._memory_left -= needed * (in_memory and not is_lent)
         require(

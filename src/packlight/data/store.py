@@ -40,7 +40,7 @@ class Store:
     @property
     def nbytes(self) -> int:
         """Of its decoded pixels, wherever they are."""
-        return len(self) * self.preprocess.resize**2 * 3 + (self.larger.nbytes if self.larger else 0)
+        return len(self) * self.preprocess.image_bytes + (self.larger.nbytes if self.larger else 0)
 
     def pixels(self, indices: Tensor) -> Tensor:
         """uint8, N x `resize` x `resize` x 3."""
@@ -86,7 +86,7 @@ def open_store(
 
 
 def _through_cache(samples: Samples, way: Preprocess, limit: float) -> tuple[Path | None, dict[int, str]]:
-    entry, each = CacheEntry(samples, replace(way, mean=(), std=())), way.resize**2 * 3
+    entry, each = CacheEntry(samples, replace(way, mean=(), std=())), way.image_bytes
     faults = entry.faults()
     if limit and faults is not None and entry.has_pixels((len(samples) - len(faults)) * each):
         return entry.pixels, faults

@@ -7,10 +7,9 @@ from threading import Lock
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from packlight.adapters import ADAPTERS
-from packlight.adapters.protocol import ByRow
+from packlight.adapters.protocol import ByRow, Factors
 from packlight.devices import sent
 from packlight.errors import require
 from packlight.inference.mixing import Mixing, UnmixableError
@@ -93,7 +92,7 @@ class SharedBackbone:
         rows_of = self._gathering(tasks) if self._device.type == "cpu" else self._selecting(tasks)
 
         def gather(key: str) -> ByRow | None:
-            return tree_map_only(Tensor, lambda own: own.to(self._state[key].dtype), rows_of(key))
+            return _mapped(rows_of(key), lambda own: own.to(self._state[key].dtype))
 
         forget(self._caching)
         with Mixing(self._keys, gather, len(images)):
@@ -105,11 +104,10 @@ class SharedBackbone:
         if not self._resident:
             of_all = self._gathering(list(self._mixable.values()))
             self._resident = {
-                key: tree_map_only(Tensor, lambda own: own.to(self._device), of_all(key))
-                for key in self._host
+                key: _mapped(of_all(key), lambda own: own.to(self._device)) for key in self._host
             }
         numbers = sent(torch.tensor([self._numbers[task.name] for task in tasks]), self._device)
-        return lambda key: tree_map_only(Tensor, lambda own: own[numbers], self._resident[key])
+        return lambda key: _mapped(self._resident[key], lambda own: own[numbers])
 
     def _gathering(self, tasks: Sequence[TaskRecord]) -> Callable[[str], ByRow | None]:
         stored = {
@@ -153,6 +151,12 @@ class SharedBackbone:
         )
         self._changed_by.cache_clear()
         return bool((mixed - alone).norm() <= (_TOLERANCE if like.is_cpu else _GPU_TOLERANCE) * alone.norm())
+
+
+def _mapped(rows: ByRow | None, change: Callable[[Tensor], Tensor]) -> ByRow | None:
+    if isinstance(rows, Factors):
+        return Factors(change(rows.down), change(rows.up))
+    return None if rows is None else change(rows)
 
 
 def _changed_tensors(contents: Contents, base: State, device: torch.device | str, task: str | None) -> State:

@@ -28,6 +28,11 @@ class Preprocess:
     interpolation: str = "bilinear"
     torchvision_crop: bool = False  # With `keep_aspect`: round as torchvision's Resize and CenterCrop do.
 
+    @property
+    def image_bytes(self) -> int:
+        """Of one decoded image, before it is cropped."""
+        return self.resize**2 * 3
+
     def at(self, size: int) -> "Preprocess":
         """The same view of an image, with this many pixels."""
         return replace(self, size=size, resize=round(self.resize * size / self.size))

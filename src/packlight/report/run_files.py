@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from packlight.files import write_atomically
+from packlight.files import remove_partial, write_atomically
 
 CONFIG = "config.yaml"
 LAST_CHECKPOINT = "last.ckpt"
@@ -17,8 +17,13 @@ JOURNAL = "journal"
 METRICS = "metrics.csv"
 PACK = "pack.safetensors"
 RESULTS = "results.json"
-OF_A_FIT = (CONFIG, LAST_CHECKPOINT, BEST_CHECKPOINT, METRICS, PACK, RESULTS)
 EVALUATION_RESULTS = {"val": "results-validate.json", "test": "results-test.json"}
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Remove the half-written files that a killed fit left in its folder."""
+    for name in (CONFIG, LAST_CHECKPOINT, BEST_CHECKPOINT, METRICS, PACK, RESULTS):
+        remove_partial(folder / name)
 
 
 def task_pack(number: int, task: str) -> str:

@@ -9,7 +9,6 @@ from filelock import FileLock, Timeout
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from packlight.errors import PacklightError
-from packlight.files import remove_partial_files
 from packlight.report import run_files
 from packlight.training.launchers import writes_files
 
@@ -25,7 +24,7 @@ def locked(folder: Path) -> Iterator[None]:
             f"another fit is running in {folder}. Wait for it, or choose another --trainer.default_root_dir."
         ) from None
     try:
-        remove_partial_files(folder, run_files.OF_A_FIT)
+        run_files.remove_partial_files(folder)
         yield
     finally:
         if lock.lock_counter == 1:
