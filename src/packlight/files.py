@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -34,14 +35,23 @@ def is_url(text: str | os.PathLike[str]) -> bool:
     return bool(re.match(r"[A-Za-z][A-Za-z\d+.-]+:[:/\\]", os.fspath(text)))
 
 
-def write_atomically(path: Path, content: bytes | memoryview | str | Iterable[bytes | memoryview]) -> None:
-    """Replace `path` in one step. If that fails, or the process is killed, the old file stays whole."""
+def write_atomically(
+    path: Path, content: bytes | memoryview | str | Iterable[bytes | memoryview], mode: int = 0o666
+) -> None:
+    """Replace `path` in one step. If that fails, or the process is killed, the old file stays whole.
+
+    A file that is replaced keeps its permissions. A new file gets `mode`, less the umask.
+    """
     content = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     # In the same folder, so on the same filesystem, and under a name that no other writer has.
     partial = path.with_name(f".{path.name[:50]}.{secrets.token_hex(6)}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("xb") as file:
+        replaces = path.is_file()
+        mode = path.stat().st_mode & 0o707 if replaces else mode  # It may start in another group.
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if replaces:
+                _copy_permissions(path, partial)
             file.writelines([content] if isinstance(content, bytes | memoryview) else content)
             file.flush()
             os.fsync(file.fileno())
@@ -51,6 +61,22 @@ def write_atomically(path: Path, content: bytes | memoryview | str | Iterable[by
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def mode_for_copies(path: Path) -> int:
+    """The mode for a new file with this one's content: it opens to the group and to others no further."""
+    return 0o600 | path.stat().st_mode & 0o066
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    """Copy the group, mode, access list and owner, as far as this user and the filesystem allow."""
+    wanted, found = old.stat(), new.stat()
+    with suppress(OSError):
+        if wanted.st_gid != found.st_gid:
+            os.chown(new, -1, wanted.st_gid)
+        shutil.copystat(old, new)
+        if wanted.st_uid != found.st_uid:
+            os.chown(new, wanted.st_uid, -1)
 
 
 def remove_partial(path: Path) -> None:
