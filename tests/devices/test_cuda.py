@@ -15,7 +15,6 @@ from support import (
     VARIABLES,
     WITNESS,
     cli,
-    fit,
     fit_args,
     forked,
     logits,
@@ -38,7 +37,9 @@ from packlight.seeds import seeded
 
 pytestmark = pytest.mark.cuda
 
-ON_GPU = {"trainer.accelerator": "cuda", "trainer.deterministic": True}
+# With `devices: auto` and several GPUs, Lightning would start the other ranks by running pytest again.
+ONE_GPU = {"trainer.accelerator": "cuda", "trainer.devices": 1}
+ON_GPU = {**ONE_GPU, "trainer.deterministic": True}
 PRECISIONS = ["32-true", "bf16-mixed", "16-mixed"]
 
 
@@ -47,6 +48,12 @@ def plain_algorithms_afterwards():
     yield
     torch.use_deterministic_algorithms(False)
     torch.cuda.set_sync_debug_mode(0)
+
+
+def fit(folder, settings):
+    """Fit in this process. `support.fit` would fork, because `devices` is set."""
+    assert cli(*fit_args(folder, settings)) == 0
+    return Path(folder)
 
 
 def whole_and_resumed(settings):
@@ -100,7 +107,7 @@ def test_streamed_images_give_the_same_pack():
 def test_no_step_waits_for_the_gpu(recipe, precision):
     guard = {"trainer.callbacks": [{"class_path": "support.NeverWaits"}], "data.batch_size": 8}
     settings = {**RECIPES[recipe], "model.prune_steps": ..., **guard, "trainer.precision": precision}
-    assert results(fit("run", {**settings, "trainer.accelerator": "cuda"}))["finished"]
+    assert results(fit("run", {**settings, **ONE_GPU}))["finished"]
 
 
 def test_a_killed_run_resumes_to_the_same_pack_and_a_cpu_opens_it():
@@ -114,7 +121,7 @@ def test_a_killed_run_resumes_to_the_same_pack_and_a_cpu_opens_it():
     assert pack_bytes("run") == pack_bytes(fit("whole", settings))
 
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    done = forked("validate", "--ckpt_path", "run/last.ckpt")
+    done = forked("validate", "--ckpt_path", "run/last.ckpt", "--trainer.devices", 1)
     assert done.returncode == 0, done.stderr
     assert results("run", "results-validate.json")["mean_top1"] == pytest.approx(
         results("run")["mean_top1"], abs=0.02
@@ -122,7 +129,7 @@ def test_a_killed_run_resumes_to_the_same_pack_and_a_cpu_opens_it():
 
 
 def test_the_bare_command_takes_the_gpu_in_bfloat16():
-    assert cli("fit") == 0
+    assert cli("fit", "--trainer.devices", 1) == 0
     (run,) = Path("runs").iterdir()
     assert yaml.safe_load((run / "config.yaml").read_text())["trainer"]["precision"] == "bf16-mixed"
     assert {t.device.type for t in tree_leaves(torch.load(run / "last.ckpt")["state_dict"])} == {"cuda"}
@@ -132,7 +139,7 @@ def test_the_bare_command_takes_the_gpu_in_bfloat16():
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_notebook"])
 def test_one_rank_under_nccl_gives_the_plain_pack(strategy):
     settings = {**PACKS["lowrank"], **ON_GPU, "trainer.precision": ...}
-    done = forked(*fit_args("run", {**settings, "trainer.strategy": strategy, "trainer.devices": 1}))
+    done = forked(*fit_args("run", {**settings, "trainer.strategy": strategy}))
     assert done.returncode == 0, done.stderr
     assert pack_bytes("run") == pack_bytes(fit("plain", settings))
 
@@ -145,7 +152,7 @@ def test_two_ranks_on_one_gpu_agree_under_synchronised_batchnorm(recipe):
     }  # NCCL shares no GPU.
     ranks = {"trainer.strategy": gloo, "trainer.num_nodes": 2, "trainer.sync_batchnorm": True}
     settings = {**PACKS[recipe], **WITNESS, **ON_GPU, **ranks, "trainer.precision": "bf16-mixed"}
-    done = together([*fit_args("run", settings), "--trainer.devices=1"], [{"NODE_RANK": n} for n in "01"])
+    done = together(fit_args("run", settings), [{"NODE_RANK": n} for n in "01"])
     assert done.returncode == 0, done.stderr
     assert unchanged("run") == [True] * 2
     torch.testing.assert_close(*(torch.load(f"run/b-rank{rank}.pt") for rank in "01"), rtol=0, atol=0)
