@@ -6,8 +6,8 @@ import timm
 import torch
 from timing import DEVICE, alternate, header, row
 
-from packlight.cli.hardware import keep_freed_memory
 from packlight.networks.backbones import BackboneSpec, sized
+from packlight.runs.hardware import keep_freed_memory
 
 SIZES = {"resnet18": 64, "mobilenetv3_small_100": 64, "vit_small_patch14_dinov2": 56}
 

@@ -9,10 +9,10 @@ from timing import DEVICE, alternate, header, quiet_fit, row, seconds
 from torch import Tensor, nn
 
 import packlight
-from packlight.cli.hardware import keep_freed_memory
 from packlight.inference.pack import Pack
 from packlight.networks.backbones import BackboneSpec, build_network
 from packlight.norm import fold_batchnorm
+from packlight.runs.hardware import keep_freed_memory
 
 
 @torch.inference_mode()

@@ -16,12 +16,12 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from packlight.cli.hardware import default_precision
 from packlight.networks.backbones import BackboneSpec, build_backbone
 from packlight.networks.builtin import convnet
 from packlight.networks.classifier import Pool
 from packlight.pack.ledger import Ledger
 from packlight.packnet.masks import WeightMasks
+from packlight.runs.hardware import default_precision
 
 CLASSES = 10
 SGD = {"lr": 0.01, "momentum": 0.9, "weight_decay": 5e-4}

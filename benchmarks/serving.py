@@ -28,7 +28,6 @@ from torchvision.transforms.functional import to_pil_image
 from urllib3 import encode_multipart_formdata
 
 from packlight.adapters import LowRank
-from packlight.cli.hardware import keep_freed_memory
 from packlight.inference.pack import Pack, load_pack
 from packlight.networks.backbones import BackboneSpec, build_backbone, sized
 from packlight.networks.classifier import Preprocess
@@ -36,6 +35,7 @@ from packlight.networks.state import state_of
 from packlight.pack.ledger import Ledger
 from packlight.pack.records import TaskRecord
 from packlight.pack.seal import seal_on_base
+from packlight.runs.hardware import keep_freed_memory
 from packlight.training.adapter_choice import default_rank
 
 # The image size, the rounds, and the images in a batch, each of another task. The last is for a GPU.

@@ -15,10 +15,10 @@ from loops import BareStep, Case, UsualLoop
 from timing import DEVICE, alternate, header, quiet_fit, row, seconds
 from turns import Turns
 
-from packlight.cli.hardware import keep_freed_memory
 from packlight.distill.losses import mutual_information, vid_loss
 from packlight.distill.terms import VIDTerm
 from packlight.networks.taps import Survey
+from packlight.runs.hardware import keep_freed_memory
 
 CONVNET = Case("convnet", 32, steps=50)
 LARGE = (

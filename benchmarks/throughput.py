@@ -16,7 +16,7 @@ from loops import Case, PlainLoop
 from timing import DEVICE, header, row, seconds
 from turns import Turns
 
-from packlight.cli.hardware import keep_freed_memory
+from packlight.runs.hardware import keep_freed_memory
 
 ON_GPU = DEVICE.type == "cuda"
 CASES = {

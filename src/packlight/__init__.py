@@ -9,6 +9,8 @@ answer_released_paths()
 
 # Resolved on first use, so that `packlight --help` imports no torch and `load_pack` no Lightning.
 _HOMES = {
+    "fit": "packlight.runs.api",
+    "study": "packlight.runs.api",
     "TaskModule": "packlight.training.module",
     "Part": "packlight.training.part",
     "Step": "packlight.training.part",

@@ -1,11 +1,15 @@
-import copy
 import json
 import os
+import re
+import sys
 from pathlib import Path
 
 import pytest
 import yaml
-from support import CONFIGS, cli, pack_of, refusal, results, write_images
+from support import CONFIGS, cli, fit_args, pack_of, refusal, results, write_images
+
+from packlight.runs.config import Config
+from packlight.yaml_text import parse_yaml
 
 CONFIG = """\
 model:
@@ -127,17 +131,98 @@ def test_shipped_configs_are_found_by_name_from_any_folder(capsys):
     assert len(pack_of("run").tasks) == 3
 
 
-def test_parsing_copies_in_proportion_to_the_number_of_tasks(monkeypatch, capsys):
-    real, copied = copy._reconstruct, []
-    monkeypatch.setattr(copy, "_reconstruct", lambda *args, **more: copied.append(1) or real(*args, **more))
+def printed_config(capsys, *args):
+    with pytest.raises(SystemExit):
+        cli("fit", *args, "--print_config")
+    return yaml.safe_load(capsys.readouterr().out)
 
-    def copies(count):
-        copied.clear()
-        tasks = [{"name": f"t{n}", "root": f"r{n}"} for n in range(count)]
-        with pytest.raises(SystemExit):
-            cli("fit", "--data.tasks", json.dumps(tasks), "--print_config")
-        parsed = yaml.safe_load(capsys.readouterr().out)["data"]["tasks"]
-        assert [{key: task[key] for key in ("name", "root")} for task in parsed] == tasks
-        return len(copied)
 
-    assert 0 < copies(60) <= 3 * copies(20)
+def test_parsing_takes_calls_in_proportion_to_the_number_of_tasks_and_classes(capsys):
+    def calls(count):
+        names, made = [f"t{n}" for n in range(count)], []
+        tasks = [{"name": name, "root": name, "per_class": 3} for name in names]
+        tasks[0]["classes"] = names
+        given = {"data.tasks": tasks, "data.order": names, "model.lr": [1] * count}
+        sys.setprofile(lambda *_: made.append(None))
+        try:
+            config = Config((name, json.dumps(value)) for name, value in given.items()).as_dict()
+        finally:
+            sys.setprofile(None)
+        assert [task["name"] for task in config["data"]["tasks"]] == config["data"]["order"] == names
+        return len(made)
+
+    calls(1)
+    none, some, many = calls(1), calls(40), calls(160)
+    assert many - none <= 4.3 * (some - none)
+
+
+def test_flags_add_to_lists_and_reach_into_mappings(capsys):
+    Path("data.yaml").write_text("tasks: [{name: a, root: a}]")
+    config = printed_config(
+        capsys,
+        *("--data", "data.yaml", "--data.tasks+", "{name: 007, root: b}", "--data.augment+=flip"),
+        *("--model.optimizer_args.momentum", 0.8, "--model.init_args.optimizer_args.nesterov=true"),
+        *("--trainer.callbacks+=Timer", "--trainer.callbacks.interval", "epoch", "--model", "LwF"),
+    )
+    assert [task["name"] for task in config["data"]["tasks"]] == ["a", "007"]
+    assert config["data"]["augment"] == ["flip"]
+    assert config["model"]["init_args"]["optimizer_args"] == {"momentum": 0.8, "nesterov": True}
+    assert config["trainer"]["callbacks"][0]["init_args"]["interval"] == "epoch"
+
+
+def test_a_path_is_a_task_named_after_it(capsys):
+    for folder in ("v1.2", "x/same", "y/same", "store"):
+        Path(folder).mkdir(parents=True)
+    Path("link").symlink_to("store")
+    Path("x.yaml").write_text("data: {root: elsewhere, tasks: [{name: old}]}")
+    paths = ["v1.2/", "a/cars.tar.gz", "007.csv", "x/same", "y/same", "link"]
+    data = printed_config(capsys, *paths[:2], "--config", "x.yaml", *paths[2:])["data"]
+    assert [task["name"] for task in data["tasks"]] == ["v1.2", "cars", "007", "x/same", "y/same", "link"]
+    assert ([task["root"] for task in data["tasks"]], data["root"]) == (paths, None)
+    assert "give the tasks once" in refusal(capsys, "fit", "link", "--data.tasks", "[{name: a}]")
+
+
+def bomb(merges):
+    template = "{{<<: [{}]}}" if merges else "[{}]"
+    levels = (f"k{n + 1}: &a{n + 1} " + template.format(", ".join([f"*a{n}"] * 9)) for n in range(12))
+    return "{k0: &a0 {x: y}, " + ", ".join(levels) + "}"
+
+
+OVERSIZED = {
+    "lists": "[" * 600 + "]" * 600,
+    "mappings": '{"a": ' * 600 + "1" + "}" * 600,
+    "itself": "&a [*a]",
+    "aliases": bomb(merges=False),
+    "merges": bomb(merges=True),
+    "chain": "[&a0 [], " + ", ".join(f"&a{n + 1} [*a{n}]" for n in range(500)) + "]",
+}
+
+
+@pytest.mark.parametrize("kind", OVERSIZED)
+def test_oversized_yaml_is_refused_wherever_it_is_given(kind, capsys):
+    text = OVERSIZED[kind]
+    Path("run").mkdir()
+    Path("run/last.ckpt").touch()
+    Path("run/config.yaml").write_text(f"model: {{init_args: {{backbone_args: {text}}}}}")
+    flags = ["data.tasks", "model.backbone_args", "model.epochs", "trainer.devices", "slurm"]
+    commands = [["fit", f"--{flag}", text] for flag in flags]
+    commands += [["fit", flag, "run/config.yaml"] for flag in ("--config", "--data", "--trainer.logger")]
+    for args in commands:
+        assert re.search("deep|alias", error := refusal(capsys, *args)) and len(error) < 500
+    assert "damaged" in refusal(capsys, "report", "run")
+
+
+def test_aliases_of_a_usual_size_work():
+    text = "a: &a {x: [1, 2]}\nb: {<<: *a, y: *a}"
+    assert parse_yaml(text, "test") == yaml.safe_load(text)
+
+
+def test_help_opens_with_the_usual_settings_and_lists_none_that_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        cli("fit", "--help")
+    printed = capsys.readouterr().out
+    assert all(flag in printed[:1200] for flag in ("PATH", "--out", "--model.steps", "--data.image_size"))
+    assert "--trainer.precision" in printed
+    for name in ("max_steps", "min_steps", "val_check_interval", "overfit_batches"):
+        assert name not in printed
+        assert f"{name} is not supported" in refusal(capsys, *fit_args("run", {f"trainer.{name}": 1}))

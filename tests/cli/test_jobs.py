@@ -1,6 +1,7 @@
 import io
 import os
 import signal
+import subprocess
 import time
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
@@ -26,10 +27,10 @@ from support import (
     write_images,
 )
 
-from packlight.cli import job
 from packlight.cli.main import main
-from packlight.cli.placement import Placement
 from packlight.report.runs import load_runs
+from packlight.runs import job, slurm
+from packlight.runs.placement import Placement
 
 JOBS = {**ON_A_BASE, "jobs": 2}
 DIVERGES = {"task": "a", "lr": 1e38}
@@ -49,7 +50,7 @@ def launched(monkeypatch):
     def launch(args, variables, folder, log):
         commands.append(args)
         with redirect_stdout(io.StringIO()) as printed, redirect_stderr(printed):
-            status = main(args)
+            status = main(args[3:])
         log.write(printed.getvalue().encode(errors="backslashreplace"))
         return SimpleNamespace(wait=lambda *_: status, terminate=lambda: None, kill=lambda: None)
 
@@ -63,7 +64,7 @@ def launched(monkeypatch):
 
 
 def jobs_of(commands):
-    return [Path(args[args.index("--trainer.default_root_dir") + 1]).name for args in commands]
+    return [Path(args[args.index("--out") + 1]).name for args in commands]
 
 
 def without_times(value):
@@ -163,9 +164,10 @@ def test_jobs_resume_after_a_limit_or_an_interrupt(launched, in_sequence, capsys
     assert "stopped at a limit" in refusal(capsys, *fit_args("run", {**JOBS, "trainer.max_epochs": 1}))
     with monkeypatch.context() as patch:  # After the pack is written, and before anything says so.
         patch.setattr(
-            "packlight.cli.merged_run.write_atomically", lambda *_: signal.raise_signal(signal.SIGINT)
+            "packlight.runs.merged_run.write_atomically", lambda *_: signal.raise_signal(signal.SIGINT)
         )
         assert cli(*fit_args("run", JOBS)) == 130
+    assert "interrupted. The same command continues the run." in capsys.readouterr().err
     Path("run").rename("moved")
     fit("moved", JOBS)
     assert jobs_of(launched) == ["1-a", "2-b", "3-c"] * 2
@@ -279,6 +281,17 @@ def test_slurm_is_one_setting(in_sequence, capsys):
     assert {"#SBATCH --partition=gpu", "#SBATCH --time=720", "#SBATCH --mem=8G"} <= set(
         Path("submitted.sh").read_text().splitlines()
     )
+
+
+@pytest.mark.parametrize("state", ["SUSPENDED", "CONFIGURING", "REQUEUE_HOLD", "RESIZING", "STOPPED"])
+def test_a_job_that_slurm_has_paused_has_not_ended(state, monkeypatch):
+    kind = slurm.Executor.job_class
+    monkeypatch.setattr(kind, "watcher", type(kind.watcher)())
+    job = kind(Path.cwd(), "7")
+    for found, ended in ((state, False), ("RUNNING", False), ("CANCELLED by 5", True)):
+        monkeypatch.setattr(subprocess, "check_output", lambda *_, now=found, **__: f"JobID|State\n7|{now}")
+        kind.watcher.update()
+        assert job.done() == ended
 
 
 def test_patience_gives_the_same_pack_side_by_side(launched):

@@ -1,12 +1,16 @@
+import json
+import signal
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 from support import SMALL, TASKS, cli, fit, flags, pack_bytes, refusal, results
 
-from packlight.cli import studies
+import packlight
 from packlight.cli.main import main
 from packlight.report import tables
 from packlight.report.runs import load_runs
+from packlight.runs import studies
 
 SHARED = flags({**SMALL, "model.epochs": 1})
 
@@ -17,8 +21,8 @@ def launched(monkeypatch):
     folders = []
 
     def launch(args):
-        folders.append(Path(args[args.index("--trainer.default_root_dir") + 1]).relative_to(Path.cwd()))
-        return main(args)
+        folders.append(Path(args[args.index("--out") + 1]).relative_to(Path.cwd()))
+        return main(args[3:])
 
     monkeypatch.setattr(studies, "launch", launch)
     return folders
@@ -85,18 +89,32 @@ def test_a_faulty_config_stops_the_study_at_once(launched):
     assert cli("study", "methods", "--methods", "joint", "--seeds", 0, *SHARED) == 0
 
 
-def test_the_record_of_a_study_keeps_its_form(launched):
-    """Folders that are on disk are compared with it byte for byte."""
-    shared = [
-        "--data.tasks",
-        "[{name: é, source: digits}]",
-        "--data.order",
-        "[é]",
-        "--model.backbone",
-        "none",
+def test_a_study_of_the_last_release_goes_on(launched, capsys):
+    """Its record has the flags, with each config file and each list as JSON text."""
+    Path("x.yaml").write_text("data: {batch_size: 16}")
+    shared = flags({"config": "x.yaml", **SMALL, "data.tasks": TASKS[:1], "model.pack": None})
+    study = ["study", "ratio", "--ratios", 0.5, "--seeds", 0, *shared]
+    refusal(capsys, *study, "--trainer.max_epochs", 1)
+    old = [
+        ["--config", '{"data": {"batch_size": 16}}'],
+        *([flag, text] for flag, text in pairwise(shared[2:-2]) if flag.startswith(("--model", "--data"))),
+        ["--model", '{"init_args": {"pack": null}}'],
     ]
-    assert cli("study", "ratio", *shared, "--trainer.devices", 1) == 1
-    assert Path("runs/ratio/study.json").read_text() == (
-        r'{"format_version": 1, "settings": [["--data.tasks", "[{\"name\": \"\\u00e9\", \"source\": '
-        r'\"digits\"}]"], ["--data.order", "[\"\\u00e9\"]"], ["--model.backbone", "none"]]}'
-    )
+    Path("runs/ratio/study.json").write_text(json.dumps({"format_version": 1, "settings": old}))
+    assert "other settings" in refusal(capsys, *study, "--data.batch_size", 8)
+    assert cli(*study) == 0
+
+
+def test_a_study_works_from_python_and_takes_classes(launched):
+    small = {**SMALL, "model.epochs": 1, "data.tasks": TASKS[:1]}
+    runs = packlight.study("methods", out="own", seeds=[3], methods=["joint", packlight.FineTune], **small)
+    assert [(run.name, run.results["method"]) for run in runs] == [
+        ("FineTune/seed3", "FineTune"),
+        ("joint/seed3", "JointTraining"),
+    ]
+
+
+def test_ctrl_c_says_how_a_study_goes_on(monkeypatch, capsys):
+    monkeypatch.setattr(studies, "launch", lambda _: signal.raise_signal(signal.SIGINT))
+    assert cli("study", "ratio", *SHARED) == 130
+    assert "The same command continues the study." in capsys.readouterr().err

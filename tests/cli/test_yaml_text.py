@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 import yaml
-from support import ON_A_BASE, TASKS, cli, fit, fit_args, pack_of, refusal, results, write_images
+from support import ON_A_BASE, cli, fit, fit_args, pack_of, refusal, results, write_images
 
-from packlight.cli.yaml_text import dump_yaml, parse_yaml
 from packlight.images.listing import composed
+from packlight.yaml_text import dump_yaml, parse_yaml
 
 PIECES = [
     *"🐦𐀀\x85\u2028\u2029\ufeff\uffff\u0301\u200d\u202e\x01\x1b\x7f\x9f\xa0\t\n\r \"'#:,&*!|>%@`-?[]{}=é鳥",
@@ -115,10 +115,6 @@ def test_a_folder_may_be_called_null_or_be_the_home():
         ({"data.tasks": "[{name: a, root: caf\udce9}]"}, "Write it as \\udce9"),
         ({"trainer.default_root_dir": "caf\udce9"}, "not UTF-8"),
         ({"data.tasks": [{"name": "a", "root": "a\0"}]}, "no file can be called"),
-        (
-            {"data.tasks": [{**TASKS[0], "name": "null"}], "model.overrides": [{"task": "null"}]},
-            "another name",
-        ),
     ],
 )
 def test_text_that_cannot_survive_is_refused(settings, cause, capsys):

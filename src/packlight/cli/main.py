@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
-from packlight.cli.messages import show_notices
 from packlight.errors import PacklightError
+from packlight.runs.messages import shown
 
 TRAINING_COMMANDS = {
-    "fit": "train; with no arguments, pack three digit tasks into one network",
+    "fit": "train a task for each PATH; with no arguments, three digit tasks",
     "validate": "score a checkpoint on the validation images",
     "test": "score a checkpoint on the test images",
 }
-_HOMES = {"configs": "shipped", "report": "reports", "study": "studies", "evaluate": "evaluation"}
+_HOMES = {"configs": "shipped", "report": "reports", "study": "training", "evaluate": "evaluation"}
 _HOMES |= {"serve": "serving", "check": "checking"}
 _HOMES |= dict.fromkeys(["remove", "extract", "rename", "merge"], "edits")
 _HOMES |= dict.fromkeys(["calibrate", "add-class"], "amendments")
@@ -28,6 +28,7 @@ _READING = {
 }
 
 
+@shown()
 def main(argv: Sequence[str]) -> int:
     """Run one command and return its exit status."""
     if str(Path.cwd()) not in sys.path:
@@ -56,13 +57,15 @@ def main(argv: Sequence[str]) -> int:
         if error.strerror is None:
             raise
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else error.strerror)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
+        if argv and argv[0] in ("fit", "study"):
+            advice = str(interrupt) or "The same command starts it again."
+            print(f"\npacklight: interrupted. {advice}", file=sys.stderr)
         return 130
 
 
 def run() -> None:
     """The console script."""
-    show_notices()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the terminal cannot show is no reason to fail.
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(main(sys.argv[1:]))
@@ -184,7 +187,7 @@ def _parser(with_paths: bool = True) -> argparse.ArgumentParser:
     study.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="(default: 0 1 2)")
     study.add_argument("--ratios", type=float, nargs="+", help="for ratio (default: 0.5 0.75 0.9)")
     study.add_argument(
-        "--methods", nargs="+", metavar="NAME", help="for methods: only these, such as lwf joint"
+        "--methods", nargs="+", metavar="NAME", help="for methods: names, or classes' import paths"
     )
     study.add_argument("--keep-first", action="store_true", help="for order: the first task stays first")
     study.add_argument("--jobs", metavar="N", help="run this many fits side by side, or auto")
