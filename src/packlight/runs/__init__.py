@@ -1,0 +1,1 @@
+"""Runs: their settings, their folders, jobs and studies."""
