@@ -38,7 +38,7 @@ def test_python_and_the_command_give_the_same_files_and_output(capsys):
     assert printed.out == capsys.readouterr().out.replace("in two", "in one")
     assert all("/2] " in line for line in printed.err.splitlines() if line.strip())
     assert pack.tasks == ["birds", "cars"]
-    assert sorted(os.listdir("one")) == sorted(os.listdir("two"))
+    assert {file.name for file in Path("one").iterdir()} == {file.name for file in Path("two").iterdir()}
     for name in ("config.yaml", "pack.safetensors"):
         assert Path("one", name).read_bytes() == Path("two", name).read_bytes()
     with pytest.raises(packlight.PacklightError, match="already holds a run"):

@@ -47,7 +47,7 @@ def check_available(folder: Path, resumed: Path | None) -> None:
     require(folder.is_dir() or not folder.exists(), f"the run's folder {folder} is a file.")
     require(
         not re.search(r"[\ud800-\udfff]", str(folder)),
-        f"{str(folder)!r} is not UTF-8 text, and a pack cannot be read from such a path. Choose another --out.",
+        f"{str(folder)!r} is not UTF-8 text, and no pack can be read from there. Choose another --out.",
     )
     require(
         not (folder / JOBS_RECORD).exists(),

@@ -54,7 +54,7 @@ def check_available(folder: Path) -> None:
         run_folder.check_available(folder, None)
         require(
             not any((folder / run_folder.JOBS).glob("[!.]*")),
-            f"the jobs would write into {folder / run_folder.JOBS}, which holds other files. Choose another --out.",
+            f"the jobs need {folder / run_folder.JOBS}, which holds other files. Choose another --out.",
         )
 
 
