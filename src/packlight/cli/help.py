@@ -48,8 +48,9 @@ def show_help(command: str, args: list[str]) -> None:
 
 
 def _show(command: str, flag: str, topics: list[str]) -> None:
-    parser = new_parser(prog=f"packlight {command}", usage="", description=None)
+    parser = new_parser(prog=f"packlight {command}", usage="", print_config=None)
     parser.add_argument("-c", "--config", action="config", help="A file of settings.")
+    parser.add_argument("--print_config", action="store_true", help="Print every setting, and exit.")
     parser.add_argument("--seed_everything", type=bool | int, default=0, help="The seed of the run.")
     parser.add_argument("--ckpt_path", type=str | None, help="A run's last.ckpt, to resume or score.")
     parser.add_subclass_arguments(TaskModule, "model", default=DEFAULT_METHOD, fail_untyped=False)

@@ -82,14 +82,10 @@ def _named(tasks: Any, keywords: dict[str, Any]) -> list[Setting]:
     """Keywords under their full names. Configs come first, so that the others win over them."""
     from packlight.runs.config import setting_names
 
-    configs = keywords.pop("config", None)
-    settings = [
-        ("config", one) for one in (configs if isinstance(configs, list | tuple) else [configs]) if one
-    ]
+    configs = keywords.pop("config", [])
+    settings = [("config", one) for one in (configs if isinstance(configs, list | tuple) else [configs])]
     known = {name.rpartition(".")[2]: name for name in setting_names()} | _OTHER_NAMES
-    named = [
-        (known.get(key, key if "." in key else f"model.{key}"), value) for key, value in keywords.items()
-    ]
+    named = [(known.get(key, key if "." in key else f"model.{key}"), keywords[key]) for key in keywords]
     settings += sorted(named, key=lambda one: one[0] != "model")
     return settings if tasks is None else with_tasks(settings, tasks)
 

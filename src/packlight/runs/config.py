@@ -20,7 +20,15 @@ from packlight.data.tasks import DEFAULT_ROOT
 from packlight.errors import PacklightError, listing, nearest, require
 from packlight.files import user_path
 from packlight.runs.settings import FOLDER, Setting, flattened, last_value
-from packlight.runs.values import checked, clear_errors, has_object, new_parser, parameters_of, plain
+from packlight.runs.values import (
+    checked,
+    clear_errors,
+    has_object,
+    item_type,
+    new_parser,
+    parameters_of,
+    plain,
+)
 from packlight.training.callbacks.phase_bar import PhaseBar
 from packlight.training.module import TaskModule
 from packlight.training.teacher import names_a_pack
@@ -59,12 +67,8 @@ class Config:
         self.model, self._written = _arguments("model", self.method, _for_method(flat, self.method))
         self.data = _arguments("data", TaskData, flat)[0]
         self._read_trainer([one for one in flat if one[0].startswith("trainer.") and one[0] != FOLDER])
-        given = {"model": self.model, "data": self.data, "trainer": self._objects}
-        marked = {f"{section}.{key}": value for section in given for key, value in given[section].items()}
-        lost = [name for name, value in marked.items() if has_object(value)]
-        require(
-            not lost, f"{listing(lost)} had Python objects, which no file holds. Give them to packlight.fit."
-        )
+        lost = [key for own in (self.model, self.data, self._objects) for key in own if has_object(own[key])]
+        require(not lost, f"{listing(lost)} had Python objects. Give them to packlight.fit again.")
 
     def _read_trainer(self, settings: list[Setting]) -> None:
         flags, self._objects = list[str](), dict[str, Any]()
@@ -89,14 +93,10 @@ class Config:
     def as_dict(self) -> dict[str, Any]:
         """All settings as plain values, which give the same run in the same working folder."""
         trainer = json.loads(self._parser.dump(self._parsed, format="json", skip_unset=False))["trainer"]
-        path, name = f"{self.method.__module__}.{self.method.__qualname__}", self.method.__name__
         return {
             "seed_everything": self.seed,
             "trainer": {**trainer, **plain(self._objects), "default_root_dir": self.folder},
-            "model": {
-                "class_path": f"packlight.{name}" if path.startswith("packlight.") else path,
-                "init_args": deepcopy(self._written),
-            },
+            "model": {"class_path": _import_path(self.method), "init_args": deepcopy(self._written)},
             "data": plain(self.data),
         }
 
@@ -105,12 +105,8 @@ class Config:
         config = self.as_dict()
         data, arguments = config["data"], config["model"]["init_args"]
         config["trainer"]["default_root_dir"] = None
-        on_disk = [
-            task for task in data["tasks"] or [] if task["source"] != "digits" and not task.get("train")
-        ]
-        if (
-            on_disk
-        ):  # Only the common root becomes absolute, so that data.root can follow data that has moved.
+        on_disk = [one for one in data["tasks"] or [] if one["source"] != "digits" and not one.get("train")]
+        if on_disk:  # Only the common root becomes absolute, so that data.root can follow moved data.
             for task in on_disk if data["root"] is None else ():
                 task["root"] = task["root"] or DEFAULT_ROOT
             data["root"] = str(user_path(data["root"] or "."))
@@ -123,7 +119,7 @@ class Config:
 
     def require_plain(self, user: str) -> None:
         """Refuse what another process could not take from a config file."""
-        path = f"{self.method.__module__}.{self.method.__qualname__}"
+        path = _import_path(self.method)
         require(
             not has_object(self.as_dict()) and not path.startswith("__main__.") and "<" not in path,
             f"{user} run in other processes, which cannot take Python objects. Give paths and import paths.",
@@ -142,13 +138,14 @@ class Config:
             given = vars(self._parser.instantiate(self._parsed).trainer) | self._objects | changes
         callbacks = given["callbacks"] or []
         given["callbacks"] = callbacks = [*callbacks] if isinstance(callbacks, list | tuple) else [callbacks]
-        if given["enable_progress_bar"] is not False and not any(
-            isinstance(c, ProgressBar) for c in callbacks
-        ):
+        has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+        if given["enable_progress_bar"] is not False and not has_bar:
             callbacks.append(PhaseBar())
         if given["val_check_interval"] is not None:  # So that it is refused by name, not by Lightning.
             given["check_val_every_n_epoch"] = 1
-        with _refusing(RuntimeError):  # As when SLURM was given --ntasks without --ntasks-per-node.
+        with _refusing(
+            RuntimeError, TypeError
+        ):  # As when SLURM was given --ntasks without --ntasks-per-node.
             return Trainer(**given)
 
 
@@ -180,6 +177,11 @@ def method_class(given: Any) -> type[TaskModule]:
         f"the method {given!r:.200} is not a subclass of packlight.TaskModule.",
     )
     return found
+
+
+def _import_path(method: type) -> str:
+    is_ours = method.__module__.startswith("packlight.")
+    return f"{'packlight' if is_ours else method.__module__}.{method.__qualname__}"
 
 
 def setting_names(method: type | None = None) -> list[str]:
@@ -215,7 +217,11 @@ def _arguments(
         if key not in parameters:
             known = setting_names(kind if section == "model" else None)
             raise PacklightError(f"{kind.__name__} has no setting {key!r}. {nearest(name, known)}")
-        if inner:  # As in --model.optimizer_args.momentum 0.8
+        if inner and item_type(parameters[key][0]):  # As in --data.tasks.per_class 5, for the last entry
+            *earlier, last = plain(values.get(key) or [{}])
+            require(isinstance(last, dict), f"give {section}.{key} whole, and not {name}.")
+            value = [*earlier, {**last, inner: value}]
+        elif inner:  # As in --model.optimizer_args.momentum 0.8
             require(isinstance(values.get(key) or {}, dict), f"give {section}.{key} whole, and not {name}.")
             value = {**(values.get(key) or {}), inner: value}
         elif name.endswith("+"):  # As in --data.tasks+ '{name: cars, root: cars}'
@@ -223,13 +229,10 @@ def _arguments(
             before = values.get(key) or []
             value = [one for part in (before, value) for one in (part if isinstance(part, list) else [part])]
         given[key], values[key] = value, checked(f"{section}.{key}", value, parameters[key][0])
-    for key, (_, usual) in parameters.items():
-        require(
-            key in values or usual is not inspect.Parameter.empty, f"{kind.__name__} needs {section}.{key}."
-        )
+    for key in parameters.keys() - values.keys():
+        require(parameters[key][1] is not inspect.Parameter.empty, f"{kind.__name__} needs {section}.{key}.")
     values = {key: values[key] for key in parameters if key in values}
+    written = plain(values)
     # An object that was built from a class path is kept as that path.
-    return values, {
-        key: plain(given[key] if has_object(plain(v)) and key != "teachers" else v)
-        for key, v in values.items()
-    }
+    paths = {key: plain(given[key]) for key in given if has_object(written[key])}
+    return values, written | {key: path for key, path in paths.items() if not has_object(path)}

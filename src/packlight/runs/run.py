@@ -7,14 +7,13 @@ import os
 import secrets
 import warnings
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
 from jsonargparse import Namespace
 from lightning.pytorch import seed_everything
 
-from packlight.data.datamodule import TaskData
 from packlight.errors import require
 from packlight.files import user_path
 from packlight.report import run_files
@@ -25,7 +24,6 @@ from packlight.runs.messages import on_ctrl_c, output, quiet_lightning
 from packlight.runs.placement import Placement
 from packlight.runs.settings import Setting, last_value
 from packlight.runs.task_plan import TaskPlan, check_divisible
-from packlight.training.callbacks.locking import locked
 from packlight.training.checkpoint import read_checkpoint
 from packlight.training.launchers import start_method, writes_files
 from packlight.training.module import TaskModule
@@ -99,6 +97,7 @@ class Run:
         self.data, self.module = config.build_data(), config.build_module(**for_module)
         self.trainer = config.build_trainer(default_root_dir=str(self.folder), **for_trainer)
         self.module.config, self.module.run_id = kept, run_id
+        self._writes = self.command == "fit" and writes_files(self.trainer)
         if not self.trainer.is_global_zero:
             logging.getLogger("packlight").setLevel(logging.ERROR)
 
@@ -112,70 +111,57 @@ class Run:
             accelerator, strategy = map(config.trainer_setting, ("accelerator", "strategy"))
             trainer.precision = "32-true" if on_slurm else launch.usual_precision(accelerator, strategy)
 
+    def prepare(self) -> TaskModule:
+        """Check every setting and image, and return the module as it will start. Nothing is shown."""
+        # Workers get the unbuilt module, and build their own. A built one's tensors they would share.
+        in_workers = start_method(self.trainer)
+        if self._saved:
+            self.module.expect_checkpoint(self._saved)
+        with launch.before_workers(self.trainer) if in_workers else nullcontext():
+            module, data = copy.deepcopy((self.module, self.data)) if in_workers else (self.module, self.data)
+            module.prepare(self.trainer, data, self.command)
+        if self._saved:
+            module.check_checkpoint(self._saved, resuming=self.command == "fit")
+        return module
+
     def check(self) -> None:
-        """Find every fault in the settings and the images while there is still one process."""
+        """Find every fault while there is still one process, and announce a fit."""
         launch.check_ranks(self.trainer, self.config.trainer.devices)
         if self._writes:
             run_folder.check_available(self.folder, self.checkpoint)
-        if self._saved:
-            self.module.expect_checkpoint(self._saved)
-        if start_method(self.trainer):
-            # Workers get the unbuilt module, and build their own. A built one's tensors they would share.
-            with launch.before_workers(self.trainer):
-                prepared = self._prepared(*copy.deepcopy((self.module, self.data)))
-            self.trainer.callbacks.append(launch.WorkerSetup())  # type: ignore[attr-defined]
+            _announce(self.prepare())
         else:
-            prepared = self._prepared(self.module, self.data)
-        if self._writes:
-            _announce(*prepared)
-
-    def prepare(self) -> TaskModule:
-        """The module as training would start with it. Nothing is shown or written."""
-        if self._saved:
-            self.module.expect_checkpoint(self._saved)
-        return self._prepared(self.module, self.data)[0]
-
-    def _prepared(self, module: TaskModule, data: TaskData) -> tuple[TaskModule, TaskData]:
-        module.prepare(self.trainer, data, self.command)
-        if self._saved:
-            module.check_checkpoint(self._saved, resuming=self.command == "fit")
-        return module, data
+            self.prepare()
 
     def divide(self, placement: Placement) -> TaskPlan:
-        """Check a fit whose tasks will go side by side."""
-        require(
-            not self.checkpoint, "jobs have their own checkpoints. Repeat the command without --ckpt_path."
-        )
+        """Check and announce a fit whose tasks will go side by side."""
+        require(not self.checkpoint, "jobs have their own checkpoints. Leave out --ckpt_path.")
         check_divisible(self.module, self.trainer, placement)
         placement.check_folder(self.folder)
         task_jobs.check_available(self.folder)
-        _announce(self.prepare(), self.data)
+        _announce(self.prepare())
         return TaskPlan.of(self.module, self.trainer)
 
     def start(self) -> None:
         """Train or score, after `check`, and log the outcome."""
-        fits, module = self.command == "fit", self.module
+        fits, module, trainer = self.command == "fit", self.module, self.trainer
         self._saved = None  # It is large, and the trainer reads its own.
-        if start_method(self.trainer):
+        if start_method(trainer):
+            trainer.callbacks.append(launch.WorkerSetup())  # type: ignore[attr-defined]
             gc.collect()
-        arguments = {"datamodule": self.data, "ckpt_path": self.checkpoint, "weights_only": True}
+        arguments = {"ckpt_path": self.checkpoint, "weights_only": True} | (
+            {} if fits else {"verbose": False}
+        )
         module.folder_lock.held_outside = True
-        if self._writes:
-            run_folder.create(self.folder, module.config or {})
-        with locked(self.folder) if self._writes else nullcontext(), launch.workers_errors():
+        with ExitStack() as held, launch.workers_errors():
             if self._writes:
+                held.enter_context(run_folder.claimed(self.folder, module.config or {}))
                 run_folder.check_available(self.folder, self.checkpoint)  # Another may have run meanwhile.
                 run_folder.write_config(self.folder, module.config or {})
             with on_ctrl_c(self._how_to_go_on):
-                getattr(self.trainer, self.command)(
-                    module, **arguments, **({} if fits else {"verbose": False})
-                )
-        if self._writes or (not fits and self.trainer.is_global_zero):
+                getattr(trainer, self.command)(module, datamodule=self.data, **arguments)
+        if self._writes or (not fits and trainer.is_global_zero):
             output.info("%s", run_folder.outcome(self.folder, self.command))
-
-    @property
-    def _writes(self) -> bool:
-        return self.command == "fit" and writes_files(self.trainer)
 
     def _how_to_go_on(self) -> str:
         if self._writes and (self.folder / run_files.LAST_CHECKPOINT).exists():
@@ -191,9 +177,9 @@ def _stored_config(saved: dict[str, Any], command: str) -> dict[str, Any]:
     return {**config, "trainer": trainer if command == "fit" else {"precision": trainer["precision"]}}
 
 
-def _announce(module: TaskModule, data: TaskData) -> None:
+def _announce(module: TaskModule) -> None:
     """Log what a prepared fit is about to do."""
-    output.info("%s\n", as_text(data.described()))
+    output.info("%s\n", as_text(module.data.described()))
 
 
 def _join_wandb_run(loggers: Any, folder: Path, saved: dict[str, Any] | None) -> str:

@@ -7,6 +7,7 @@ import secrets
 import shlex
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from packlight.report.text import summary
 from packlight.runs.fits import has_trained
 from packlight.runs.launch import is_restart
 from packlight.seeds import derive_seed
+from packlight.training.callbacks.locking import locked
 from packlight.training.checkpoint import read_checkpoint
 from packlight.yaml_text import dump_yaml
 
@@ -66,11 +68,12 @@ def check_available(folder: Path, resumed: Path | None) -> None:
     )
 
 
-def create(folder: Path, config: dict[str, Any]) -> None:
-    """Make a run's folder. Its checkpoint will hold the pack that it adds to, so it is no more open."""
+def claimed(folder: Path, config: dict[str, Any]) -> AbstractContextManager[None]:
+    """Make and lock a run's folder. It is no more open than a pack that the run adds to."""
     pack = config["model"]["init_args"].get("pack")
     mode = mode_for_copies(Path(pack)) if pack and Path(pack).exists() else 0o666
     folder.mkdir(mode | (mode & 0o444) >> 2, parents=True, exist_ok=True)
+    return locked(folder)
 
 
 def write_config(folder: Path, config: dict[str, Any]) -> None:

@@ -18,7 +18,6 @@ from packlight.runs.merged_run import MergedRun, discard_training_files
 from packlight.runs.messages import on_ctrl_c, output
 from packlight.runs.placement import Placement
 from packlight.runs.task_plan import TaskPlan
-from packlight.training.callbacks.locking import locked
 from packlight.yaml_text import dump_yaml, parse_yaml
 
 # A process takes seconds to start, so many tasks share one. Several jobs a slot still even out the load.
@@ -31,8 +30,7 @@ def fit_side_by_side(plan: TaskPlan, folder: Path, placement: Placement, folder_
     slots = placement.slots(len(plan.tasks), plan.config["trainer"])
     place = f", with --out {shlex.quote(run_folder.short(folder))},"
     how_to_continue = f"The same command{'' if folder_was_named else place} continues the run."
-    run_folder.create(folder, plan.config)
-    with on_ctrl_c(lambda: how_to_continue), locked(folder):
+    with on_ctrl_c(lambda: how_to_continue), run_folder.claimed(folder, plan.config):
         check_available(folder)
         with Jobs(folder, placement, slots) as jobs:
             run = _TaskJobs(plan, folder, jobs)

@@ -60,12 +60,20 @@ def clear_errors(prefix: str = "") -> Iterator[None]:
         raise PacklightError(f"{prefix}{text}\n`packlight fit --help` lists the settings.") from None
 
 
+def _alternatives(annotation: Any) -> tuple[Any, ...]:
+    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+
+
+def item_type(annotation: Any) -> Any:
+    """The type of the entries, if the annotation allows a list, and else None."""
+    return next((get_args(kind)[0] for kind in _alternatives(annotation) if get_origin(kind) is list), None)
+
+
 def checked(name: str, value: Any, annotation: Any) -> Any:
     """The value as a constructor takes it. Where no text is expected, text is read as YAML."""
     key = name.rpartition(".")[2]
-    kinds = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    kinds, item = _alternatives(annotation), item_type(annotation)
     is_text = str in kinds and {*kinds} <= {str, NoneType}
-    item = next((get_args(kind)[0] for kind in kinds if get_origin(kind) is list), None)
     entry = next((kind for kind in kinds if is_dataclass(kind)), None)
     if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and item):
         value = value.tolist()
@@ -90,7 +98,7 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
         return _entry(name, value, entry)
     if key in _TAKE_OBJECTS and has_object(plain(value)):
         return value
-    with clear_errors(f"{name}: "):
+    with clear_errors(f"{name} is {value!r:.100}. "):
         parser = _parser_of(annotation)
         return parser.instantiate(parser.parse_object({"value": plain(value, keeps_objects=True)})).value
 
