@@ -1,14 +1,13 @@
 """The terms of a distillation loss that have parameters or need maps of one size."""
 
 import math
-from functools import cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from packlight.devices import sent
 from packlight.distill.losses import attention_loss, fitnet_loss, vid_loss
+from packlight.networks.pooling import pooled
 from packlight.networks.state import NeverHalf
 
 EPS = 1e-5
@@ -41,7 +40,7 @@ class PairTerm(nn.Module):
         self.teacher_size = (teacher[1], teacher[2]) if self.grows else self.student_size
 
     def sized(self, teacher: Tensor, student: Tensor) -> tuple[Tensor, Tensor]:
-        return _pooled(teacher, self.teacher_size), _pooled(student, self.student_size)
+        return pooled(teacher, self.teacher_size), pooled(student, self.student_size)
 
     def mean_network(
         self, teacher_channels: int, student_channels: int, layers: int, narrow: bool = False
@@ -84,7 +83,7 @@ class VIDTerm(PairTerm):
 
     def forward(self, teacher: Tensor, student: Tensor) -> Tensor:
         teacher, student = self.sized(teacher, student)
-        return vid_loss(teacher, _pooled(self.mean(student), self.teacher_size), self.variance())
+        return vid_loss(teacher, pooled(self.mean(student), self.teacher_size), self.variance())
 
 
 class FitNetTerm(PairTerm):
@@ -96,7 +95,7 @@ class FitNetTerm(PairTerm):
 
     def forward(self, teacher: Tensor, student: Tensor) -> Tensor:
         teacher, student = self.sized(teacher, student)
-        return fitnet_loss(teacher, _pooled(self.mean(student), self.teacher_size))
+        return fitnet_loss(teacher, pooled(self.mean(student), self.teacher_size))
 
 
 class AttentionTerm(PairTerm):
@@ -104,21 +103,3 @@ class AttentionTerm(PairTerm):
 
     def forward(self, teacher: Tensor, student: Tensor) -> Tensor:
         return attention_loss(*self.sized(teacher, student))
-
-
-def _pooled(maps: Tensor, size: tuple[int, int]) -> Tensor:
-    """Adaptive average pooling. torch's has no deterministic gradient on CUDA, and on MPS few sizes."""
-    if maps.shape[2:] == size:
-        return maps
-    if maps.is_cpu:
-        return F.adaptive_avg_pool2d(maps, size)
-    down, across = (
-        _averaging(*sides, maps.device).to(maps.dtype) for sides in zip(maps.shape[2:], size, strict=True)
-    )
-    return down.T @ maps @ across
-
-
-@cache
-def _averaging(before: int, after: int, device: torch.device) -> Tensor:
-    """The matrix, `before` x `after`, that pools along one axis."""
-    return sent(F.adaptive_avg_pool1d(torch.eye(before), after), device)

@@ -11,8 +11,9 @@ from packlight.errors import listing, require
 from packlight.files import user_path
 from packlight.inference.predictor import Predictor
 from packlight.inference.switcher import TaskSwitcher
-from packlight.networks.backbones import Backbone, build_backbone
+from packlight.networks.backbones import Backbone, build_headless
 from packlight.networks.classifier import Preprocess, Standardise, classifier
+from packlight.networks.from_torchvision import require_input_scaling
 from packlight.networks.state import State, assign, snapshot, state_of
 from packlight.pack import editing
 from packlight.pack.format import is_pack, read_pack, save_pack
@@ -22,7 +23,9 @@ from packlight.seeds import seeded
 
 
 def check_fits(backbone: nn.Module, contents: Contents) -> None:
-    """Refuse a backbone whose tensors are not the pack's, as after a change in a factory or a library."""
+    """Refuse a backbone that is not the one that was trained, as after a change in a factory or a library."""
+    if contents.base or any(task.results.get("pretrained") for task in contents.tasks[:1]):
+        require_input_scaling(contents.spec.name, contents.spec.args)
     built = {key: tensor.shape for key, tensor in state_of(backbone).items()}
     stored = {key: tensor.shape for key, tensor in {**contents.weights, **contents.shared}.items()}
     unlike = sorted({key for key, _ in built.items() ^ stored.items()})
@@ -128,7 +131,7 @@ class Pack:
         self.contents.require_base()
         spec.check_import(self._allow_import)
         with seeded("pack"):  # Loading leaves the caller's random stream alone.
-            backbone = build_backbone(spec, task.preprocess.size)
+            backbone = build_headless(spec, task.preprocess.size)
         check_fits(backbone.network, self.contents)
         backbone.network.to(task.head["weight"].dtype)
         return backbone

@@ -14,13 +14,16 @@ from torch import Tensor, nn
 from packlight.errors import PacklightError, listing, nearest, require
 from packlight.networks.builtin import BUILTIN, builtin_factory
 from packlight.networks.classifier import IMAGENET_MEAN, IMAGENET_STD, Pool, Preprocess
+from packlight.networks.from_timm import names_a_repository, read_repository
 from packlight.networks.from_torchvision import (
     TORCHVISION,
     build_classifier,
     implied_arguments,
+    rescales_input,
     skip_auxiliary_classifiers,
 )
-from packlight.networks.state import evaluating
+from packlight.networks.pooling import pool_deterministically
+from packlight.networks.state import evaluating, state_of
 from packlight.networks.surgery import remove_batchnorm
 
 Family = Literal["builtin", "timm", "torchvision", "factory", "module"]
@@ -41,14 +44,19 @@ class BackboneSpec:
     """All that it takes to build a backbone again, without its weights.
 
     A user's own module has its class in angle brackets for a name. No file holds it, so they give it again.
+    A model from the hub or from a folder has its architecture for a name, so no file can point to either.
     """
 
     name: str
     args: dict[str, Any] = field(default_factory=dict)
     module: nn.Module | None = field(default=None, compare=False, repr=False)
+    published: Any = field(default=None, compare=False, repr=False)  # Such a model's `PretrainedCfg`.
 
     @classmethod
     def of(cls, backbone: NameOrModule, args: dict[str, Any]) -> "BackboneSpec":
+        if isinstance(backbone, str) and names_a_repository(backbone):
+            architecture, own_args, published = read_repository(backbone)
+            return cls(architecture, own_args | args, published=published)
         if isinstance(backbone, str):
             return cls(backbone, args)
         require(
@@ -155,7 +163,7 @@ def sized(spec: BackboneSpec, image_size: int, pretrained: bool = False) -> Back
     if builtin := builtin_factory(spec.name):
         fixed = "img_size" in inspect.signature(builtin).parameters
     else:
-        fixed = spec.family == "timm" and _timm_config(spec.name).fixed_input_size
+        fixed = spec.family == "timm" and _published_config(spec).fixed_input_size
     return replace(spec, args={"img_size": image_size, **spec.args}) if fixed else spec
 
 
@@ -176,23 +184,57 @@ def build_network(spec: BackboneSpec, pretrained: bool = False, **timm_args: Any
         raise PacklightError(f"cannot build backbone {spec.name!r}: {_reason(error)}") from error
     require(isinstance(network, nn.Module), f"backbone {spec.name!r} did not return a torch.nn.Module.")
     skip_auxiliary_classifiers(network)
+    network = pool_deterministically(network)
     return remove_batchnorm(network) if spec.args.get(WITHOUT_BATCHNORM) else network
 
 
 def build_backbone(spec: BackboneSpec, image_size: int, pretrained: bool = False) -> Backbone:
-    """Build the network, take its classifier off, and check that it accepts images of this size."""
+    """Build the backbone that training starts from, and check its weights."""
+    backbone = build_headless(spec, image_size, pretrained)
+    require_finite(spec, backbone.network)
+    if pretrained and spec.family == "factory" and rescales_input(backbone.network):
+        require(
+            rescales_input(build_network(spec)),
+            f"backbone {spec.name!r} sets transform_input only when it is pretrained, so its pack would "
+            "scale images wrongly. Let the function always pass transform_input=True.",
+        )
+    return backbone
+
+
+def build_for_size(spec: BackboneSpec, image_size: int, pretrained: bool = False) -> nn.Module:
+    """Like `build_network`, without timm's classifier. An error names the size, if that may be its cause."""
     try:
-        network = build_network(spec, pretrained, num_classes=0)
+        return build_network(spec, pretrained, num_classes=0)
     except PacklightError as error:
         if spec.args.keys().isdisjoint(_SIZE_ARGUMENTS):
             raise
         raise PacklightError(
             f"{error} (for {image_size} x {image_size} pixels, which data.image_size sets)"
         ) from error
+
+
+def build_headless(spec: BackboneSpec, image_size: int, pretrained: bool = False) -> Backbone:
+    """Build the network, take its classifier off, and check that it accepts images of this size."""
+    network = build_for_size(spec, image_size, pretrained)
     classifier_name = None if spec.family == "timm" else last_linear(spec, network, image_size)
     if classifier_name:
         network.set_submodule(classifier_name, nn.Identity())
     return Backbone(spec, network, trial_pass(spec, network, image_size).shape[1], classifier_name)
+
+
+def require_finite(spec: BackboneSpec, network: nn.Module) -> None:
+    """Refuse NaN or infinite weights. A buffer such as an attention mask may hold infinities."""
+    broken = [
+        key
+        for key, tensor in state_of(network).items()
+        if (
+            ~tensor.isfinite() if isinstance(tensor, nn.Parameter) or "running_" in key else tensor.isnan()
+        ).any()
+    ]
+    require(
+        not broken,
+        f"the weights of {spec.name!r} are damaged, with NaN or infinite values in {listing(broken, 3)}.",
+    )
 
 
 def trial_pass(spec: BackboneSpec, network: nn.Module, image_size: int) -> Tensor:
@@ -229,7 +271,8 @@ def _construct(spec: BackboneSpec, pretrained: bool, timm_args: dict[str, Any]) 
     if spec.family == "timm":
         import timm
 
-        return timm.create_model(spec.name, pretrained=pretrained, **{**spec.args, **timm_args})
+        source = spec.published.to_dict() if pretrained and spec.published else None
+        return timm.create_model(spec.name, pretrained, source, **{**spec.args, **timm_args})
     if spec.family == "torchvision":
         return build_classifier(spec.name, spec.args, pretrained)
     factory = pkgutil.resolve_name(spec.name)
@@ -264,7 +307,7 @@ def _published_config(spec: BackboneSpec) -> Any:
     """timm's account of the weights, which its modules carry with them."""
     if carried := getattr(spec.module, "pretrained_cfg", None):
         return SimpleNamespace(**{**vars(_timm_config("")), **carried})
-    return _timm_config(spec.name) if spec.family == "timm" else None
+    return (spec.published or _timm_config(spec.name)) if spec.family == "timm" else None
 
 
 def _timm_config(name: str) -> Any:

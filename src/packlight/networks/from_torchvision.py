@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from packlight.errors import require
+
 TORCHVISION = "torchvision.models."
 # What their builders change when they load weights. A pack is rebuilt without loading any.
 _WITH_WEIGHTS = {
@@ -19,6 +21,24 @@ def implied_arguments(name: str, image_size: int, pretrained: bool) -> dict[str,
     if image_size != _USUAL_SIZE and name.startswith(("vit_", "maxvit_")):
         return {"image_size": image_size} if name.startswith("vit_") else {"input_size": [image_size] * 2}
     return _WITH_WEIGHTS.get(name, {}) if pretrained else {}
+
+
+def require_input_scaling(name: str, arguments: dict[str, Any]) -> None:
+    """Refuse a stored network that began with published weights, and does not say how it scales its input.
+
+    It cannot be migrated. The tasks of its first run were trained with `transform_input`, those that were
+    added later were trained without, and nothing records which are which.
+    """
+    require(
+        "transform_input" in arguments or name not in (TORCHVISION + own for own in _WITH_WEIGHTS),
+        f"an earlier packlight stored this pretrained {name!r} without its transform_input, so it would "
+        "scale images wrongly. Train its tasks again in a new run.",
+    )
+
+
+def rescales_input(network: nn.Module) -> bool:
+    """Whether the network holds an Inception or a GoogLeNet that has `transform_input` set."""
+    return any(getattr(layer, "transform_input", False) is True for layer in network.modules())
 
 
 def build_classifier(name: str, arguments: dict[str, Any], pretrained: bool) -> nn.Module:

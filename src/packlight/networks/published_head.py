@@ -1,7 +1,7 @@
 """The classifier that a pretrained network came with, as the head of a task."""
 
 from packlight.errors import listing, require
-from packlight.networks.backbones import BackboneSpec, build_network, last_linear
+from packlight.networks.backbones import BackboneSpec, build_network, last_linear, require_finite
 from packlight.networks.state import State, snapshot, state_of
 
 
@@ -10,6 +10,7 @@ def published_head(spec: BackboneSpec, image_size: int, features: int, classes: 
     from timm.data import ImageNetInfo
 
     network = build_network(spec, pretrained=True)
+    require_finite(spec, network)
     name = last_linear(spec, network, image_size)
     head = snapshot(state_of(network.get_submodule(name))) if name else {}
     require(
