@@ -19,21 +19,30 @@ from packlight.inference.quantising import as_input
 def measure(pack: Pack, task: str, root: Path, scratch: Path) -> list[float]:
     files = [scratch / "float.onnx", scratch / "int8.onnx"]
     export_task(pack, task, files[0])
-    small = export_int8(pack, task, files[1], images_in(root / "train"))
+    small = export_int8(pack, task, files[1], images_in(root / "spare"))
     labels = read_labelled(root, pack.classes(task), "test").labels
     images = as_input(list(labels), pack.preprocess(task))
     truth = [pack.classes(task).index(name) for name in labels.values()]
     found = [InferenceSession(file).run(None, {"images": images})[0].argmax(1) for file in files]
-    return [100 * share for share in (small.share, small.agreement, *np.equal(found, truth).mean(1))]
+    shares = (small.share, small.float_layers / small.layers, small.agreement, np.equal(*found).mean())
+    return [100 * share for share in (*shares, *np.equal(found, truth).mean(1))]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pack", type=load_pack)
-    parser.add_argument("--root", type=Path, required=True, help="holds TASK/{train,test}/CLASS")
+    parser.add_argument("--root", type=Path, required=True, help="holds TASK/{spare,test}/CLASS")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         rows = {t: measure(options.pack, t, options.root / t, Path(folder)) for t in options.pack.tasks}
     rows["mean"] = list(np.mean(list(rows.values()), axis=0))
-    columns = ["%", "size", "printed agreement", "float top-1", "int8 top-1"]
+    columns = [
+        "%",
+        "size",
+        "float layers",
+        "printed agreement",
+        "test agreement",
+        "float top-1",
+        "int8 top-1",
+    ]
     print(tabulate([[name, *row] for name, row in rows.items()], columns, "github", floatfmt=".1f"))

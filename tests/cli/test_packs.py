@@ -1,3 +1,4 @@
+import copy
 import errno
 import json
 import os
@@ -29,10 +30,16 @@ from support import (
     results,
     write_images,
 )
+from torch import nn
 from torchvision.transforms.functional import to_tensor
 
 from packlight import load_pack
-from packlight.networks.backbones import BackboneSpec
+from packlight.networks.backbones import BackboneSpec, build_backbone
+from packlight.networks.classifier import Preprocess
+from packlight.networks.state import snapshot
+from packlight.pack.format import save_pack
+from packlight.pack.ledger import whole_pack
+from packlight.pack.records import TaskRecord
 
 
 def printed(capsys):
@@ -135,7 +142,7 @@ def test_onnx_runs_any_batch_in_onnxruntime(name, capfd):
     assert b"site-packages" not in Path("out.onnx").read_bytes()
 
 
-def test_int8_is_a_quarter_of_the_size_and_reports_its_agreement(capfd, monkeypatch):
+def test_int8_is_a_quarter_of_the_size_and_reports_its_agreement(capfd):
     random_pack("pack", tasks=1, spec=BackboneSpec("convnet", {"widths": [64, 128, 128]}), kind="lowrank")
     photos = write_images("photos", ("red", "green", "blue"), count=8, size=(8, 8))
     assert cli("export", "pack", "--out", "int8.onnx", "--int8", photos) == 0
@@ -149,16 +156,76 @@ def test_int8_is_a_quarter_of_the_size_and_reports_its_agreement(capfd, monkeypa
     np.testing.assert_allclose(found, expected, atol=0.1 * np.abs(expected).max())
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == ["class 0", "class 1"]
 
-    labels = iter([np.arange(12), np.arange(12) % 9])
-    monkeypatch.setattr("packlight.inference.quantising._labels", lambda *_: next(labels))
-    assert cli("export", "pack", "--out", "int8.onnx", "--int8", photos) == 0
-    assert re.search(r"75.0% of 12 .*\nWarning: that agreement is poor", capfd.readouterr().err)
+
+def pack_of_network(network, monkeypatch):
+    """A pack of one task, in which the network's last layer is the head."""
+    monkeypatch.setattr("odd_networks.make", lambda: copy.deepcopy(network), raising=False)
+    built = build_backbone(BackboneSpec("odd_networks.make"), 8)
+    classes, preprocess = list("abc"), Preprocess(8, 8)
+    record = TaskRecord("t", classes, preprocess, snapshot(network[-1].state_dict()))
+    save_pack(whole_pack(built.spec, built.network, [record]), Path("pack"))
+    return "export", "pack", "--allow-import", "--out", "out.onnx", "--int8"
+
+
+def colour_reader(outlier=0.0):
+    """Its logits are an image's mean red, green and blue. An `outlier` takes up the first layer's range."""
+    layers = [nn.Conv2d(3, 4, 1), nn.Conv2d(4, 64, 1), nn.Conv2d(64, 64, 1), nn.Linear(64, 3)]
+    for layer in layers:
+        nn.init.zeros_(layer.bias)
+        nn.init.eye_(layer.weight.data.flatten(1))
+    layers[0].bias.data[3], layers[1].weight.data[3] = outlier, 0
+    return nn.Sequential(*layers[:3], nn.AdaptiveAvgPool2d(1), nn.Flatten(), layers[3])
+
+
+def exported_labels(photos):
+    batch = torch.stack([to_tensor(Image.open(path)) for path in sorted(photos.glob("*/*"))])
+    return onnxruntime.InferenceSession("out.onnx").run(None, {"images": batch.numpy()})[0].argmax(1).tolist()
+
+
+def test_int8_keeps_sensitive_layers_in_float(capsys, monkeypatch):
+    export = pack_of_network(colour_reader(outlier=1e4), monkeypatch)
+    assert cli(*export, write_images("photos", "abc", size=(8, 8))) == 0
+    assert "2 of 4 layers stay in float" in capsys.readouterr().err
+    assert exported_labels(write_images("others", "abc", size=(8, 8), seed=1)) == sorted([0, 1, 2] * 6)
+
+
+def test_int8_on_images_of_one_class_serves_the_others(monkeypatch):
+    """Calibrated on dark red alone, every bright colour would be cut off to the same grey."""
+    export, random = pack_of_network(colour_reader(), monkeypatch), np.random.default_rng(0)
+    colours = {"dark/a": (90, 0, 0), "bright/a": (220, 130, 130), "bright/b": (130, 220, 130)}
+    for folder, colour in colours.items():
+        Path(folder).mkdir(parents=True)
+        for number in range(40):
+            varied = tuple(map(int, colour + random.integers(0, 30, 3)))
+            Image.new("RGB", (8, 8), varied).save(f"{folder}/{number}.png")
+    assert cli(*export, "dark") == 0
+    assert exported_labels(Path("bright")) == [0] * 40 + [1] * 40
+
+
+@pytest.mark.parametrize("fault", ["every layer", "logits are off"])
+def test_a_ruined_int8_network_is_not_written(fault, capsys, monkeypatch):
+    torch.manual_seed(0)
+    network = colour_reader()
+    network[-1].bias.data[0] = 10  # Every image gets this label, so the labels agree.
+    if fault == "every layer":
+        network[0].bias.data[3] = 1e4  # It reaches the head, which gives it no weight.
+        network[1].weight.data[3, 3] = 1
+    else:  # Only the half that checks has bright images.
+        images = torch.rand(16, 3, 1, 1).expand(-1, -1, 8, 8) * torch.tensor([0.4, 9]).repeat_interleave(
+            8
+        ).view(-1, 1, 1, 1)
+        monkeypatch.setattr("packlight.inference.export.sample_images", lambda *_: images.numpy())
+    Path("out.onnx").write_text("an earlier export")
+    export = pack_of_network(network, monkeypatch)
+    assert fault in refusal(capsys, *export, write_images("photos", "abc", size=(8, 8)))
+    assert Path("out.onnx").read_text() == "an earlier export"
 
 
 def test_int8_refuses_wrong_arguments(capsys):
     random_pack("pack", tasks=1)
     export = ("export", "pack", "--int8", write_images("few", count=3), "--out")
     assert "in .onnx" in refusal(capsys, *export, "out.safetensors")
+    shutil.copytree("few/cat", "few/copies")
     assert "8 images or more, and found 6" in refusal(capsys, *export, "out.onnx")
     assert "takes a folder" in refusal(capsys, *export, "out.onnx", "--int8", "absent")
     for name in ("a", "b"):

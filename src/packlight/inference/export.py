@@ -31,7 +31,10 @@ def export_task(pack: Pack, task: str, path: Path) -> None:
 
 
 def export_int8(pack: Pack, task: str, path: Path, images: Sequence[str]) -> Quantised:
-    """Write a task as a quantised `.onnx`, calibrated and checked on these image files."""
+    """Write a task as a quantised `.onnx`, calibrated and checked on these image files.
+
+    If it does not answer as the float network does, raise `PacklightError` and leave `path` as it is.
+    """
     require(path.suffix.lower() == ".onnx", f"--int8 writes ONNX, so end {path.name} in .onnx.")
     _spare_packs(path)
     sample = sample_images(images, pack.preprocess(task))
