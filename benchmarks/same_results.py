@@ -140,6 +140,7 @@ def compare(recorded: Path, names: list[str]) -> int:
             shutil.rmtree(name)
             fit(name)
             before, now = outcome(recorded / name), outcome(Path(name))
+            now["curves"] = [{key: row.get(key) for key in before["curves"][0]} for row in now["curves"]]
             changed = [key for key in before | now if before.get(key) != now.get(key)]
             print(f"{name:28}{', '.join(changed) or 'the same'}", flush=True)
             unlike += bool(changed)

@@ -3,10 +3,6 @@
 from importlib import import_module
 from typing import Any
 
-from packlight.released.paths import answer_released_paths
-
-answer_released_paths()
-
 # Resolved on first use, so that `packlight --help` imports no torch and `load_pack` no Lightning.
 _HOMES = {
     "TaskModule": "packlight.training.module",

@@ -1,7 +1,8 @@
 """Errors that the user can act on. The command line prints them without a traceback."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any, get_args
 
@@ -33,6 +34,15 @@ def require(condition: object, message: str) -> None:
     """Raise `PacklightError` unless `condition` is true."""
     if not condition:
         raise PacklightError(message)
+
+
+@contextmanager
+def naming(subject: str) -> Iterator[None]:
+    """Put `subject` before the message of any `PacklightError` from the block."""
+    try:
+        yield
+    except PacklightError as error:
+        raise PacklightError(f"{subject}: {error}") from None
 
 
 def refuse_empty(section: str, constructor: Callable[..., Any], values: Mapping[str, Any]) -> None:

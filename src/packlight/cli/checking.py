@@ -46,4 +46,4 @@ def _selected(options: Namespace) -> list[Selection]:
         TaskSpec(name if uses[name] == 1 else path, root=path, **vars(choices))
         for path, name in names.items()
     ]
-    return select_tasks(specs, None, None, 0)
+    return select_tasks(specs, None)

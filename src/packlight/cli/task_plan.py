@@ -47,7 +47,7 @@ class TaskPlan:
         inherited = {"norm": settings.norm, "image_size": settings.preprocess.size}
         inherited |= {"adapter": settings.adapter, "rank": settings.rank}
         facts = {**model.run_facts(trainer), "devices": 1, "base": True}
-        entries = {name: task.images.spec.name for name, task in model.data.tasks.items()}
+        entries = {task.name: task.spec.name for task in model.data.selected}
         seal = settings.origin.seal if settings.origin else None
         validation = {name: task.stores["val"].samples for name, task in model.data.tasks.items()}
         return cls(

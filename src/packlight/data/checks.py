@@ -1,19 +1,17 @@
 """What `check` and `fit` say of each task's images before any training."""
 
-import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from packlight.data.fingerprint import digests_of
 from packlight.data.samples import Source
+from packlight.data.splitting import UNLABELLED
 from packlight.data.store import open_store
 from packlight.data.tasks import Selection
 from packlight.errors import listing
-from packlight.images.arrays import Held
 from packlight.networks.classifier import Preprocess
 
 SPLITS = ("train", "val", "test")
@@ -22,8 +20,7 @@ _TINY, _LOPSIDED = 5, 10
 
 def describe(task: Selection) -> dict[str, Any]:
     """Its layout, classes, counts and notes. Counts are of the images found, before any are held out."""
-    found = task.found
-    assert found
+    found, splits = task.found, task.splits
     counts = {
         split: np.bincount(
             found.splits[split].labels if split in found.splits else [], minlength=len(found.classes)
@@ -31,10 +28,15 @@ def describe(task: Selection) -> dict[str, Any]:
         for split in SPLITS
     }
     notes = [*found.notes, *_sizes(dict(zip(found.classes, counts["train"].tolist(), strict=True)))]
-    if task.unlabelled:
-        notes.append(f"{len(task.unlabelled):,} unlabelled image(s) are for a teacher to teach on.")
-    if found.mirrorable is None:  # The published sets are large, and nobody would mend them.
-        notes += _repeats(found)
+    if UNLABELLED in splits.images:
+        notes.append(f"{len(splits[UNLABELLED]):,} unlabelled image(s) are for a teacher to teach on.")
+    for split, count in splits.copies.items():
+        fate = (
+            "scored, and so are not taught on" if split == UNLABELLED else "for training, and are not scored"
+        )
+        notes.append(f"{count:,} {split} image(s) are copies of images that are {fate}.")
+    if not found.is_published:  # Those are large, and nobody would mend them.
+        notes += _conflicts(found)
     return {
         "layout": found.layout or task.spec.source,
         "classes": found.classes,
@@ -50,7 +52,6 @@ def describe(task: Selection) -> dict[str, Any]:
 
 def unreadable(task: Selection) -> list[str]:
     """Decodes every image, unless an earlier check has and none has changed since."""
-    assert task.found
     way = Preprocess(8, 8)
     return [fault for samples in task.found.splits.values() for fault in open_store(samples, way, False)[1]]
 
@@ -68,31 +69,12 @@ def _sizes(counts: dict[str, int]) -> Iterator[str]:
         )
 
 
-def _repeats(found: Source) -> Iterator[str]:
-    images = [
-        (item, label, split)
-        for split, samples in found.splits.items()
-        for item, label in zip(samples.items, samples.labels.tolist(), strict=True)
-    ]
-    # Only files of one size are read.
-    groups = [same for alike in _grouped(images, _size) for same in _grouped(alike, _content)]
-    for column, cause in ((2, "in two splits, which flatters the scores"), (1, "under two labels")):
-        if mixed := [group for group in groups if len({image[column] for image in group}) > 1]:
-            pair = {image[column]: image[0] for image in mixed[0]}.values()
-            yield f"{len(mixed):,} identical image(s) are {cause}, such as {listing(pair, 3)}."
-
-
-def _grouped(images: Sequence[tuple[Any, int, str]], key: Any) -> list[list[tuple[Any, int, str]]]:
-    groups = defaultdict(list)
-    for image in images:
-        with suppress(OSError):  # That is for `unreadable` to say.
-            groups[image[0].digest if isinstance(image[0], Held) else key(Path(image[0]))].append(image)
-    return [group for group in groups.values() if len(group) > 1]
-
-
-def _size(file: Path) -> int:
-    return file.stat().st_size
-
-
-def _content(file: Path) -> bytes:
-    return hashlib.sha256(file.read_bytes()).digest()
+def _conflicts(found: Source) -> Iterator[str]:
+    labelled = defaultdict[bytes, dict[int, Any]](dict)
+    for samples in found.splits.values():
+        for digest, label, item in zip(
+            digests_of(samples), samples.labels.tolist(), samples.items, strict=True
+        ):
+            labelled[digest][label] = item
+    if mixed := [copies.values() for copies in labelled.values() if len(copies) > 1]:
+        yield f"{len(mixed):,} identical image(s) are under two labels, such as {listing(mixed[0], 3)}."

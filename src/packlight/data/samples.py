@@ -1,6 +1,6 @@
 """Labelled images before they are decoded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ class Samples:
 
     items: np.ndarray
     labels: np.ndarray
+    digests: np.ndarray | None = None  # A hash of each file's content, once `with_digests` has read them.
 
     @classmethod
     def of_files(cls, paths: list[Any], labels: list[int]) -> "Samples":
@@ -32,13 +33,14 @@ class Samples:
         return any(isinstance(item, Held) for item in self.items[:1])
 
     def take(self, which: np.ndarray) -> "Samples":
-        return Samples(self.items[which], self.labels[which])
+        digests = None if self.digests is None else self.digests[which]
+        return Samples(self.items[which], self.labels[which], digests)
 
     def of_classes(self, classes: list[int]) -> "Samples":
         """The samples of these classes, labelled by their position in the list."""
         lookup = np.full(max(*classes, self.labels.max(initial=0)) + 1, -1)
         lookup[classes] = range(len(classes))
-        return Samples(self.items, lookup[self.labels]).take(lookup[self.labels] >= 0)
+        return replace(self, labels=lookup[self.labels]).take(lookup[self.labels] >= 0)
 
     def shuffled_ranks(self, names: list[str], seed: int | None) -> np.ndarray:
         """Each sample's place in a shuffle of its class. Other classes have no effect on it."""
@@ -60,3 +62,12 @@ class Source:
     layout: str = ""  # In words, where it had to be found.
     notes: tuple[str, ...] = ()
     left_out: tuple[str, ...] = ()  # The images that have no label.
+
+    @property
+    def is_published(self) -> bool:
+        """Whether it is one of the named data sets, and not a user's own images."""
+        return self.mirrorable is not None
+
+    def of_classes(self, chosen: list[int]) -> "Source":
+        splits = {split: samples.of_classes(chosen) for split, samples in self.splits.items()}
+        return replace(self, classes=[self.classes[index] for index in chosen], splits=splits)

@@ -2,18 +2,20 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from packlight.data.fingerprint import with_digests_of_all
 from packlight.data.layouts.reading import Choices, Layout
 from packlight.data.objects import read_objects
 from packlight.data.own_images import read_own, read_unlabelled
-from packlight.data.samples import Samples, Source
+from packlight.data.samples import Source
 from packlight.data.sources import SOURCES
+from packlight.data.splitting import HoldOut, Splits, split_images
 from packlight.errors import PacklightError, listing, nearest, refuse_empty, require
 from packlight.files import user_path
 from packlight.images.listing import composed
@@ -22,10 +24,7 @@ Augmentation = Literal["crop", "flip", "resized_crop"]
 
 _OWN = ("folder", "csv")
 DEFAULT_ROOT = "data"
-DEFAULT_HOLDOUT = 0.2
-HELD_OUT = "held-out training images"
-UNLABELLED = "unlabelled"
-HELD_SPLIT = "held_out"  # The split that always has such images, where a run asks for it.
+_USUAL_RULE = HoldOut()
 
 
 @dataclass
@@ -92,7 +91,8 @@ class GivenTask(TaskSpec):
         splits = {
             split: own for split in ("train", "val", "test") if (own := getattr(self, split)) is not None
         }
-        return read_objects(splits, self.classes, {"path": self.path_column, "label": self.label_column})
+        columns = {"path": self.path_column, "label": self.label_column}
+        return with_digests_of_all(read_objects(splits, self.classes, columns))
 
 
 def as_spec(entry: TaskSpec | dict[str, Any]) -> TaskSpec:
@@ -101,49 +101,20 @@ def as_spec(entry: TaskSpec | dict[str, Any]) -> TaskSpec:
     return (TaskSpec if entry.keys().isdisjoint(("train", "val", "test")) else GivenTask)(**entry)
 
 
-@dataclass(frozen=True)
-class Selection:
-    """The images of one task. `origins` says what really serves as `val` and as `test`."""
+class Selection(NamedTuple):
+    """The images of one task. `found` has them as they are stored, before any are held out."""
 
     name: str
     spec: TaskSpec
-    classes: list[str]
-    splits: dict[str, Samples]
-    origins: dict[str, str]
-    mirrorable: bool | None
-    found: Source | None = None  # Its classes' images as they are stored, before any are held out.
-    unlabelled: Samples | None = None
+    found: Source
+    splits: Splits
 
     @property
-    def holds_out(self) -> bool:
-        """Whether it is validated on held-out training images."""
-        return self.origins["val"] == HELD_OUT
-
-    def with_held_split(self, seed: int | None) -> "Selection":
-        """The same with `HELD_SPLIT`, which is taken from the training images unless some are held out."""
-        if self.holds_out:
-            splits = {HELD_SPLIT: self.splits["val"]} if self.splits else {}
-        else:
-            train = self.splits["train"]
-            kept = train.shuffled_ranks(self.classes, seed) < _kept(np.bincount(train.labels))[train.labels]
-            require(
-                not kept.all(), f"task {self.name!r}: one image a class leaves none to hold out. Add more."
-            )
-            splits = {"train": train.take(kept), HELD_SPLIT: train.take(~kept)}
-        return replace(self, splits=self.splits | splits, origins=self.origins | {HELD_SPLIT: HELD_OUT})
-
-    def labelled_as(self, classes: list[str]) -> "Selection":
-        """The same images, labelled by their class's place in a trained task's `classes`."""
-        unknown = [name for name in self.classes if name not in classes]
-        require(not unknown, f"task {self.name!r} was trained without the classes {listing(unknown)}.")
-        places = np.array([classes.index(name) for name in self.classes])
-        splits = {split: Samples(own.items, places[own.labels]) for split, own in self.splits.items()}
-        return replace(self, classes=classes, splits=splits)
+    def classes(self) -> list[str]:
+        return self.found.classes
 
 
-def select_tasks(
-    specs: list[TaskSpec], root: str | None, holdout: float | None, seed: int | None
-) -> list[Selection]:
+def select_tasks(specs: list[TaskSpec], root: str | None, rule: HoldOut = _USUAL_RULE) -> list[Selection]:
     """List the images of every task, reading each source once. Nothing is decoded yet."""
     require(specs, "data.tasks is empty: list at least one task.")
     read, tasks = cache(_read), []
@@ -165,7 +136,8 @@ def select_tasks(
                 else None
             )
             for name, classes in _class_groups(spec, source):
-                tasks.append(replace(_select(name, spec, source, classes, holdout, seed), unlabelled=more))
+                found = source.of_classes(classes)
+                tasks.append(Selection(name, spec, found, split_images(found, rule, spec.per_class, more)))
         except PacklightError as error:
             raise PacklightError(f"task {spec.name!r}: {error}") from None
     repeated = [name for name, count in Counter(task.name for task in tasks).items() if count > 1]
@@ -175,7 +147,7 @@ def select_tasks(
 
 def _read(kind: str, place: Path, choices: Choices) -> Source:
     if kind in _OWN:
-        return read_own(place, choices)
+        return with_digests_of_all(read_own(place, choices))
     given = [name for name, value in vars(choices).items() if value is not None]
     require(not given, f"the source {kind} has a layout of its own, so leave out {listing(given)}.")
     return SOURCES[kind](place)
@@ -222,35 +194,3 @@ def _class_index(name: str, classes: list[str]) -> int:
     if name.isdecimal() and int(name) < len(classes) and not any(known.isdecimal() for known in classes):
         return int(name)
     raise PacklightError(f"there is no class {name!r}. {nearest(name, classes)}")
-
-
-def _kept(counts: np.ndarray, holdout: float = DEFAULT_HOLDOUT) -> np.ndarray:
-    """How many images of each class are left to train on."""
-    return np.maximum(counts - np.maximum(np.round(counts * holdout), 1), 1)
-
-
-def _select(
-    name: str, spec: TaskSpec, source: Source, chosen: list[int], holdout: float | None, seed: int | None
-) -> Selection:
-    classes = [source.classes[index] for index in chosen]
-    stored = {split: samples.of_classes(chosen) for split, samples in source.splits.items()}
-    found, train = replace(source, classes=classes, splits=dict(stored)), stored.pop("train")
-    stored = {split: samples for split, samples in stored.items() if len(samples)}
-    ranks = train.shuffled_ranks(classes, seed)
-    counts = np.bincount(train.labels, minlength=len(classes))
-    empty = [name for name, count in zip(classes, counts, strict=True) if not count]
-    require(not empty, f"there are no training images of {listing(empty)}.")
-    if holdout is not None or not stored:
-        counts = _kept(counts, holdout or DEFAULT_HOLDOUT)
-        stored[HELD_OUT] = train.take(ranks >= counts[train.labels])
-        require(len(stored[HELD_OUT]), "one image a class leaves none to validate on. Add more.")
-    if spec.per_class is not None:
-        require(spec.per_class >= 1, f"per_class must be 1 or more, not {spec.per_class}.")
-        counts = np.minimum(counts, spec.per_class)
-    origins = {
-        "val": next(origin for origin in (HELD_OUT, "val", "test") if origin in stored),
-        "test": next(origin for origin in ("test", "val", HELD_OUT) if origin in stored),
-    }
-    splits = {split: stored[origin] for split, origin in origins.items()}
-    splits["train"] = train.take(ranks < counts[train.labels])
-    return Selection(name, spec, classes, splits, origins, source.mirrorable, found)

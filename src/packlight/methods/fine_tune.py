@@ -1,20 +1,20 @@
 """Plain fine-tuning, which the other baselines build on."""
 
 from contextlib import nullcontext
-from typing import Any
+from dataclasses import replace
 
 from torch import Tensor, nn
 
 from packlight.errors import require
 from packlight.methods.sequence import SequenceModule
 from packlight.networks.state import evaluating
-from packlight.packnet.ownership import MAX_TASKS, prunable_weights
+from packlight.packnet.ownership import MAX_TASKS
 from packlight.report.settings import PACKNET_ONLY
+from packlight.training.defaults import ADAM_RATES, PRETRAINED_SCALE
+from packlight.training.plan import Plan
 from packlight.training.schedule import Phase
 from packlight.training.sequence_settings import SequenceSettings
 from packlight.training.settings import Context
-
-_RELATIVE_LR = 0.004  # Adam's rate over the typical size of a weight, which differs tenfold between bases.
 
 
 class FineTune(SequenceModule):
@@ -25,8 +25,23 @@ class FineTune(SequenceModule):
         return super().resolve(context)
 
     def plan(self) -> list[Phase]:
-        lr_scale = 0.1 if self.settings.pretrained else 1.0
+        lr_scale = PRETRAINED_SCALE if self.settings.pretrained else 1.0
         return [self.settings.whole_phase(task, lr_scale) for task in self.tasks]
+
+    def complete_plan(self, plan: Plan, stored: Plan | None) -> Plan:
+        settings, phases = self.settings, []
+        for phase in plan.phases:
+            # The typical size of a weight differs tenfold between bases, so their rate is relative to it.
+            is_relative = settings.base and phase.optimizer == settings.defaults.optimizer
+            rates = {"gains": settings.norm_lr, "weights": ADAM_RATES["weights"] if is_relative else None}
+            phases.append(
+                replace(phase, group="head")
+                if phase.name == "head"
+                else settings.with_adam_rates(phase, **rates)
+            )
+        return replace(
+            super().complete_plan(plan, stored), phases=phases, sharing=f"It is the baseline {plan.method}."
+        )
 
     def unused_settings(self) -> dict[str, str]:
         reason = f"it is for PackNetTask, and {type(self).__name__} is a baseline"
@@ -37,13 +52,6 @@ class FineTune(SequenceModule):
 
     def trainable(self, phase: Phase) -> list[nn.Parameter]:
         return [*self.head(phase.task).parameters()] if phase.name == "head" else super().trainable(phase)
-
-    def adam_groups(self) -> list[dict[str, Any]]:
-        if not self.settings.defaults.tuned or self.settings.own_optimizer or self.phase.name == "head":
-            return super().adam_groups()
-        rate = _RELATIVE_LR * self.measured("weight_size") * self.measured("rate_factor")
-        weights = list(prunable_weights(self.backbone).values())
-        return [*super().adam_groups(), {"params": weights, "own_lr": rate}]
 
     def embed(self, images: Tensor) -> Tensor:
         with evaluating(self.backbone) if self.phase.name == "head" else nullcontext():

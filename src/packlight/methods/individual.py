@@ -1,6 +1,7 @@
 """One network a task: the accuracy to reach, at the size to avoid."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 from lightning.pytorch import Callback
@@ -13,6 +14,7 @@ from packlight.pack.ledger import whole_pack
 from packlight.pack.records import Contents
 from packlight.report import run_files
 from packlight.training.part import Part
+from packlight.training.plan import Plan
 from packlight.training.scoring import Network
 
 
@@ -25,8 +27,8 @@ class IndividualNetworks(FineTune):
         self._separate = SeparateBackbones(self.backbone)
         return [self._separate, *super().method_callbacks()]
 
-    def starts_at_random(self, task: str) -> bool:
-        return self.settings.from_scratch
+    def start_at_random(self, plan: Plan) -> Sequence[str]:
+        return list(plan.tasks)
 
     def network(self, task: str) -> Network:
         return classifier(self.standardise, self._separate.of(task), self.head(task))

@@ -23,7 +23,7 @@ class JointTraining(FineTune):
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
         features, labels = self.embed(as_floats(batch.pixels)), batch.labels
-        sizes, smoothing = batch.sizes or (len(labels),), self.settings.label_smoothing
+        sizes, smoothing = batch.sizes or (len(labels),), self.run_plan.label_smoothing
         # Sums, because a task may have no image in this batch. Its head still gets a gradient, as DDP needs.
         losses = [
             F.cross_entropy(head(part).float(), own, reduction="sum", label_smoothing=smoothing)

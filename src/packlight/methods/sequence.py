@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 from lightning.pytorch import Callback
 from torch import nn
 
-from packlight.adapters import ADAPTERS, Adapter, Gains
+from packlight.adapters import Adapter, Gains
 from packlight.adapters.protocol import AdaptedBackbone
 from packlight.errors import require
 from packlight.files import user_path
@@ -20,12 +21,14 @@ from packlight.norm import freeze_statistics
 from packlight.packnet.ownership import prunable_weights
 from packlight.training.adapter_choice import AdapterName
 from packlight.training.callbacks.adapting import HeadFitting, RateProbe
+from packlight.training.defaults import ADAM_RATES
 from packlight.training.distillation import DistillationSettings
 from packlight.training.module import TaskModule
 from packlight.training.origin import Origin
+from packlight.training.plan import Plan
 from packlight.training.schedule import Decay
 from packlight.training.sequence_settings import SequenceSettings, resolve_sequence
-from packlight.training.settings import Context
+from packlight.training.settings import Context, is_pretrained
 
 
 class SequenceModule(TaskModule):
@@ -57,7 +60,6 @@ class SequenceModule(TaskModule):
         pretrained_head: bool = False,
         pack: str | None = None,
         update: list[str] | None = None,
-        allow_import: bool = False,
         **kwargs: Any,
     ) -> None:
         """Many tasks. Only PackNetTask uses the settings for pruning, adapters, teachers and norm.
@@ -85,15 +87,13 @@ class SequenceModule(TaskModule):
             rank: The rank of lowrank. Null is the largest from 2 to 8 that keeps a task of 20 classes within
                 1% of the backbone.
             lowrank_lr: Adam's learning rate for the low-rank factors, relative to the size of each layer's
-                weights. Null is 0.04, or less on a sensitive base.
+                weights. Null is 0.04. On a base, this, mask_lr and norm_lr follow lr.
             masks: Each task learns which of the base's or earlier tasks' weights to switch off, and then
                 needs no free weights. true is adapter mask, and false on a base is adapter gains. Without a
                 base, null is as in the pack that is added to.
-            mask_lr: Adam's learning rate for the masks' scores, which start at 1 on average. Null is 0.02,
-                or less on a sensitive base.
+            mask_lr: Adam's learning rate for the masks' scores, which start at 1 on average. Null is 0.02.
             norm_lr: Train gains, biases and the backbone's other tensors that are not prunable with Adam,
-                at this rate. Null is 0.003 on a base, or less on a sensitive one. Elsewhere it leaves them
-                to the optimizer.
+                at this rate. Null is 0.003 on a base. Elsewhere it leaves them to the optimizer.
             fit_heads: Start each head as a logistic regression on the features, unless the backbone is still
                 random. Null is true on a base.
             frozen_statistics: Never update BatchNorm's running statistics, and train with them. Null is
@@ -103,7 +103,6 @@ class SequenceModule(TaskModule):
                 that network's head, and skips its training phase.
             pack: An existing pack to add these tasks to. It stays as it is, and a new one is written.
             update: Tasks of that pack to train again, on the images that data.tasks gives for them.
-            allow_import: Let that pack import the factory that it names as its backbone.
         """
         super().__init__(**kwargs)
         self.arguments.add(SequenceModule.__init__, locals())
@@ -115,7 +114,7 @@ class SequenceModule(TaskModule):
             f"accuracy_budget is a fraction from 0 to below 1, so a point is 0.01. It is {accuracy_budget}.",
         )
         require(
-            not pretrained_head or (self.arguments.pretrained and pack is None),
+            not pretrained_head or (is_pretrained(self.arguments) and pack is None),
             "pretrained_head needs `pretrained: true`, and no pack.",
         )
         for name, rate in {"lowrank_lr": lowrank_lr, "mask_lr": mask_lr, "norm_lr": norm_lr}.items():
@@ -130,7 +129,7 @@ class SequenceModule(TaskModule):
         """The pack that the run adds to. A checkpoint knows enough of it, and then it is not read."""
         if path is None:
             return None
-        saved = context.checkpoint and context.checkpoint["origin"]
+        saved = context.stored and context.stored.origin
         if saved and saved["path"] == str(user_path(path)):
             return Origin.from_dict(saved)
         self._old_pack = open_pack(path)
@@ -139,15 +138,36 @@ class SequenceModule(TaskModule):
     def build(self, training: bool) -> tuple[Backbone, Preprocess]:
         return super().build(training and self.settings.origin is None)  # A pack brings its own weights.
 
+    def complete_plan(self, plan: Plan, stored: Plan | None) -> Plan:
+        settings = self.settings
+        # A random backbone has no running statistics yet, so training would see features of another scale.
+        unfitted = {settings.comes_trained, *(self.start_at_random(plan) if settings.from_scratch else ())}
+        tasks = {
+            name: replace(task, fits_head=settings.fit_heads and name not in unfitted)
+            for name, task in plan.tasks.items()
+        }
+        return replace(
+            plan,
+            base=settings.base,
+            frozen_statistics=settings.frozen_statistics,
+            probed=list(ADAM_RATES) if settings.base else [],
+            probe_step=ADAM_RATES["gains"] if settings.base else None,
+            tasks=tasks,
+        )
+
+    def start_at_random(self, plan: Plan) -> Sequence[str]:
+        """The tasks that begin with a backbone which has learnt nothing, in a run from scratch."""
+        return plan.phases[0].tasks
+
     def prepare_method(self, training: bool) -> None:
         settings, weights = self.settings, prunable_weights(self.backbone, self.multihead.frozen)
-        self.adapters = [self.make_adapter(part, weights).to(self.dtype) for part in settings.adapters]
-        for adapter in self.adapters:
-            self.add_module(adapter.trained_as, adapter)
-        if settings.frozen_statistics:
+        self.adapters = {"gains": Gains(weights), **self.further_adapters(weights)}
+        for adapter in self.adapters.values():
+            self.add_module(adapter.trained_as, adapter.to(self.dtype))
+        if self.run_plan.frozen_statistics:
             freeze_statistics(self.backbone)
         first, task = next(iter(self.tasks.items()))
-        if settings.pretrained_head and training:
+        if settings.keeps_published_head and training:
             head = published_head(self.spec, self.preprocess.size, self.features, task.classes)
             assign(self.head(first), head)
         if settings.origin:
@@ -161,8 +181,9 @@ class SequenceModule(TaskModule):
             self.start_from(self._old_pack)
             self._old_pack = None
 
-    def make_adapter(self, part: str, weights: State) -> Adapter:
-        return ADAPTERS[part](weights)
+    def further_adapters(self, weights: State) -> dict[str, Adapter]:
+        """Those beside the gains, by their names in the plan."""
+        return {}
 
     def start_from(self, pack: Pack) -> None:
         """Take over the network of the pack's last task."""
@@ -173,26 +194,19 @@ class SequenceModule(TaskModule):
             assign(self.head(last), pack.task(last).head)
 
     def running_backbone(self) -> nn.Module:
-        acting = [adapter for adapter in self.adapters if list(adapter.parameters())]
+        acting = [adapter for adapter in self.adapters.values() if list(adapter.parameters())]
         return AdaptedBackbone(self.backbone, *acting) if acting else self.backbone
-
-    def starts_at_random(self, task: str) -> bool:
-        """Whether the backbone has learnt nothing when this task starts."""
-        return self.settings.from_scratch and task in self.progress.schedule.phases[0].tasks
-
-    def fitted_heads(self) -> list[str]:
-        """The tasks whose heads are fitted before their first step."""
-        # A random backbone has no running statistics yet, so training would see features of another scale.
-        tasks = self.settings.tasks if self.settings.fit_heads else []
-        return [
-            task for task in tasks if task != self.settings.comes_trained and not self.starts_at_random(task)
-        ]
 
     def method_callbacks(self) -> list[Callback]:
         # A subclass puts its own first, because they put the backbone into the state that a task starts from.
-        step = self.settings.defaults.adam_rates[Gains.part]
-        probe = [RateProbe(self.multihead, self.progress, self.record, step)] if self.settings.base else []
-        return [HeadFitting(self.multihead, self.progress, self.fitted_heads()), *probe]
+        plan = self.run_plan
+        probe = (
+            [RateProbe(self.multihead, self.progress, self.record, plan.probe_step)]
+            if plan.probe_step
+            else []
+        )
+        fitted = {name for name, task in plan.tasks.items() if task.fits_head}
+        return [HeadFitting(self.multihead, self.progress, fitted), *probe]
 
     def unused_settings(self) -> dict[str, str]:
         unused, settings = super().unused_settings(), self.settings
@@ -203,39 +217,36 @@ class SequenceModule(TaskModule):
             unused.pop("overrides of the retrain phase", None)
         if settings.steps and all(phase.name != "retrain" for phase in self.progress.schedule.phases):
             unused["retrain_epochs"] = "steps sets the length, and no task is retrained"
-        if settings.fit_heads and not self.fitted_heads():
+        if settings.fit_heads and not any(task.fits_head for task in self.run_plan.tasks.values()):
             unused["fit_heads"] = "no task starts from a trained backbone with a new head"
         if settings.recalibrate and settings.frozen_statistics:
             unused["recalibrate"] = "frozen_statistics keeps the running statistics as they are"
         return unused
 
     def norm_is_frozen(self, task: str) -> bool:
-        return self.settings.frozen_statistics
-
-    def measured(self, name: str) -> float:
-        """What `RateProbe` found for the task in training. Without a base there is no probe, and it is 1."""
-        return self.record.tasks.get(self.phase.tasks[-1], {}).get(name, 1.0)
+        return self.run_plan.frozen_statistics
 
     def adam_groups(self) -> list[dict[str, Any]]:
-        groups, rates, trainable = [], self.settings.adam_rates, self.trainable(self.phase)
-        usual, factor = self.settings.defaults.adam_rates, self.measured("rate_factor")
-        for adapter in (adapter for adapter in self.adapters if adapter.part in rates):
-            own, given = set(map(id, adapter.trainable(self.backbone))), rates[adapter.part]
-            rate = usual[adapter.part] * factor if given is None else given
-            groups.append({"params": [p for p in trainable if id(p) in own], "own_lr": rate})
+        measured, trainable = self.record.tasks.get(self.phase.tasks[-1], {}), self.trainable(self.phase)
+        groups = []
+        for name, rate in self.phase.adam_rates.items():
+            if name == "weights":
+                own, rate = (
+                    list(prunable_weights(self.backbone).values()),
+                    rate * measured.get("weight_size", 1),
+                )
+            else:
+                wanted = set(map(id, self.adapters[name].trainable(self.backbone)))
+                own = [parameter for parameter in trainable if id(parameter) in wanted]
+            factor = measured.get("rate_factor", 1) if name in self.run_plan.probed else 1
+            groups.append({"name": name, "params": own, "own_lr": rate * factor})
         return groups
 
     def findings(self) -> dict[str, Any]:
-        return {"base": self.settings.base}
+        return {"base": self.run_plan.base}
 
     def identity(self) -> dict[str, Any]:
-        settings = self.settings
-        # None for false, which is what a checkpoint of format 1 gives.
-        switches = {
-            name: getattr(settings, name) or None for name in ("base", "fit_heads", "frozen_statistics")
-        }
-        switches["norm_lr"] = "given" if Gains.part in settings.adam_rates and not settings.base else None
-        return {**switches, **super().identity(), "pack": settings.origin and settings.origin.seal}
+        return {**super().identity(), "pack": self.settings.origin and self.settings.origin.seal}
 
     def fixed_entries(self) -> dict[str, Any]:
         return {**super().fixed_entries(), "origin": self.settings.origin and self.settings.origin.to_dict()}

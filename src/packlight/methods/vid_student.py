@@ -11,9 +11,11 @@ from packlight.distill.mixing import Mix
 from packlight.methods.classifier import Classifier
 from packlight.networks.backbones import NameOrModule
 from packlight.training.callbacks.teachers import Teachers
+from packlight.training.defaults import STUDENT_FROM_SCRATCH, STUDENT_LR_WITHOUT_BATCHNORM, WITHOUT_A_BASE
 from packlight.training.distillation import Distillation, DistillationSettings
+from packlight.training.plan import Plan
 from packlight.training.schedule import Phase
-from packlight.training.settings import Context, Settings
+from packlight.training.settings import Context, Settings, is_pretrained, resolve_settings
 from packlight.training.teacher import Teacher
 
 
@@ -39,7 +41,6 @@ class VIDStudent(Classifier):
         temperature: float = 4.0,
         dkd_beta: float = 8.0,
         variance_lr_factor: float = 1.0,
-        allow_import: bool = False,
         teacher_preprocess: dict[str, Any] | None = None,
         teacher_classes: list[str] | None = None,
         mix: Mix | None = None,
@@ -60,7 +61,6 @@ class VIDStudent(Classifier):
             temperature: How much kd and dkd soften the logits.
             dkd_beta: The weight that dkd gives to the classes other than the label.
             variance_lr_factor: Scales how fast VID's variances learn. 0 holds them at their start, 5.
-            allow_import: Let the teacher's pack import the factory that it names as its backbone.
             teacher_preprocess: The input of a teacher that is no pack: any of its size, mean and std.
             teacher_classes: The names of such a teacher's classes, in the order of its logits.
             mix: none, mixup or cutmix. Teacher and student see the same mixed images. Null is cutmix, or
@@ -72,25 +72,31 @@ class VIDStudent(Classifier):
         self.arguments.distillation = DistillationSettings.of(self.arguments.picked(*names))
 
     def resolve(self, context: Context) -> StudentSettings:
-        own = self.arguments.picked("distillation", "allow_import")
-        return StudentSettings(**vars(super().resolve(replace(context, has_teacher=True))), **own)
+        given = self.arguments
+        common = resolve_settings(
+            given, context, WITHOUT_A_BASE if is_pretrained(given) else STUDENT_FROM_SCRATCH
+        )
+        return StudentSettings(**vars(common), **given.picked("distillation", "allow_import"))
 
     def plan(self) -> list[Phase]:
-        phases = super().plan()
-        if self.settings.defaults.lr is None or any(
-            isinstance(one, _BatchNorm) for one in self.backbone.modules()
-        ):
-            return phases
-        return [
-            replace(phase, lr=phase.lr / 10) for phase in phases
-        ]  # That rate is stable only under BatchNorm.
+        (phase,), recipe = super().plan(), self.settings.recipe
+        if self.settings.pretrained or any(isinstance(one, _BatchNorm) for one in self.backbone.modules()):
+            return [phase]
+        recipe = replace(recipe, defaults=replace(recipe.defaults, lr=STUDENT_LR_WITHOUT_BATCHNORM))
+        return [recipe.phase([phase.task], phase.task, "train")]
+
+    def complete_plan(self, plan: Plan, stored: Plan | None) -> Plan:
+        ((name, task),), entry = plan.tasks.items(), self.settings.distillation
+        knows_classes = entry.knows(task.classes, None, stored.tasks[name] if stored else None)
+        teacher = entry.planned(self.settings.defaults, knows_classes, plan.phases[0].optimizer)
+        return replace(plan, tasks={name: replace(task, teacher=teacher)})
 
     def prepare_method(self, training: bool) -> None:
-        self.distillations = Teachers(self.multihead, self.progress, self.settings.defaults)
-        if training:
-            ((name, task),), chosen = self.tasks.items(), self.settings.distillation
-            load = chosen.loader(self.settings.allow_import, None, self.preprocess.size)
-            self.distiller = self.distillations.add(name, task.classes, chosen, load).distiller
+        self.distillations = Teachers(self.multihead, self.progress)
+        ((name, task),) = self.run_plan.tasks.items()
+        if training and task.teacher:
+            load = self.settings.distillation.loader(self.settings.allow_import, None, self.preprocess.size)
+            self.distiller = self.distillations.add(name, task.classes, task.teacher, load).distiller
 
     def method_callbacks(self) -> list[Callback]:
         return [self.distillations]

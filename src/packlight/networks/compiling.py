@@ -11,19 +11,12 @@ from torch import Tensor, nn
 class TrainingPass:
     """Float RGB images in [0, 1] to what the network makes of them. It is no module, so none adopts it."""
 
-    def __init__(
-        self,
-        standardise: nn.Module,
-        network: nn.Module,
-        channels_last: bool,
-        compile: bool,
-        cuda_graphs: bool,
-    ) -> None:
-        self._standardise, self._channels_last = standardise, channels_last
+    def __init__(self, standardise: nn.Module, network: nn.Module, compile: bool, cuda_graphs: bool) -> None:
+        self._standardise, self.channels_last = standardise, True
         self._network, self._compile, self._cuda_graphs = network, compile, cuda_graphs
 
     def __call__(self, images: Tensor) -> Any:
-        return self._run(self._standardise(images if self._channels_last else images.contiguous()))
+        return self._run(self._standardise(images if self.channels_last else images.contiguous()))
 
     @cached_property
     def _run(self) -> Callable[[Tensor], Any]:

@@ -82,13 +82,6 @@ class TaskRecord:
         )
         return cls(name, classes, preprocess, head, parts, seal, results, fields.get("resealed", ""))
 
-    def __getattr__(self, name: str) -> State:
-        """An adapter's tensors, under the name that they are sealed as."""
-        for part, kind in ADAPTERS.items():
-            if name == kind.sealed_as:
-                return self.parts.get(part, {})
-        raise AttributeError(name)
-
 
 @dataclass
 class Contents:

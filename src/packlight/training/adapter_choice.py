@@ -17,7 +17,7 @@ _CLASSES = 20  # The rank leaves room for such a head, so that it is the same wh
 _RANKS = range(2, 9)
 
 
-def check_adapter(given: Arguments) -> None:
+def _check_adapter(given: Arguments) -> None:
     """Refuse settings that contradict each other."""
     adapter, names = given.adapter, get_args(AdapterName)
     require(adapter in names, f"adapter must be one of {listing(names)}, not {adapter!r}.")
@@ -32,32 +32,27 @@ def check_adapter(given: Arguments) -> None:
     require(given.rank is None or given.rank >= 1, f"rank must be 1 or more, not {given.rank}.")
 
 
-def chosen_adapter(
-    given: Arguments, origin: Origin | None, base: bool, tuned: bool
-) -> tuple[str, int | None]:
+def chosen_adapter(given: Arguments, origin: Origin | None, base: bool) -> tuple[str, int | None]:
     """The adapter's name, where gains also stands for none beside them, and the rank if that is decided."""
+    _check_adapter(given)
     require(
         base or given.adapter != "lowrank",
         "adapter: lowrank needs a base: set `pretrained: true`, with no settings for pruning.",
     )
-    kept = origin.adapters_updated if origin and tuned else []
+    kept = origin.adapters_updated if origin and base else []
     if given.adapter != "auto":
         name = given.adapter
-    elif given.masks is not None:
+    elif given.masks is not None:  # It is another name for two of the adapters.
         name = "mask" if given.masks else "gains"
-    elif not tuned:
-        name = "mask" if (origin.masks if origin else base) else "gains"
-    elif given.rank or given.lowrank_lr is not None:
-        name = "lowrank"
-    elif given.mask_lr is not None:  # Release 0.1 needed no more than this to ask for masks on a base.
-        name = "mask"
+    elif not base:
+        name = "mask" if origin and origin.masks else "gains"
     else:
         require(
-            len(kept) <= 1,
+            len(kept) <= 1 or given.rank,
             "the tasks in model.update have different adapters or ranks. Update them in separate runs, or "
             "give model.adapter and model.rank for all of them.",
         )
-        name = kept[0][0] if kept else "lowrank"
+        name = kept[0][0] if kept and not given.rank else "lowrank"
     if name != "lowrank":
         return name, None
     ranks = {rank for kind, rank in kept if kind == name}

@@ -3,15 +3,32 @@
 import io
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from lightning.fabric.utilities.cloud_io import get_filesystem
 
 from packlight.errors import PacklightError, require
 from packlight.report import run_files
 from packlight.training.journal import with_journal
+from packlight.training.migration import migrated
+from packlight.training.plan import Plan
 
-CHECKPOINT_VERSION = 3
+CHECKPOINT_VERSION = 4
+
+
+class Stored(NamedTuple):
+    """What a checkpoint says of its run: the plan, the arguments for it, and the pack that it adds to."""
+
+    plan: Plan
+    arguments: dict[str, Any]
+    origin: dict[str, Any] | None
+
+    @classmethod
+    def of(cls, saved: dict[str, Any], arguments: dict[str, Any]) -> "Stored":
+        """`arguments` stand in for those of a checkpoint that has none."""
+        saved = migrated(saved, arguments)
+        return cls(Plan.from_dict(saved["plan"]), saved["arguments"], saved.get("origin"))
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -19,17 +36,20 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     require(
         path.is_file(), f"there is no checkpoint file {path}. A run's is its {run_files.LAST_CHECKPOINT}."
     )
+    return saved_state(_load(path, weights_only=True), path.parent)
+
+
+def _load(path: Any, weights_only: bool) -> Any:
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=weights_only)
     except Exception as error:
         raise PacklightError(
             f"{path} is damaged or is not a checkpoint. Give a run's {run_files.LAST_CHECKPOINT}."
         ) from error
-    return with_journal(saved_state(checkpoint), path.parent)
 
 
-def saved_state(checkpoint: Any) -> dict[str, Any]:
-    """packlight's part of a loaded checkpoint, if this version can read it."""
+def saved_state(checkpoint: Any, folder: Path) -> dict[str, Any]:
+    """packlight's part of a checkpoint that was loaded from `folder`, with its journal and its arguments."""
     require(
         isinstance(checkpoint, dict) and "packlight" in checkpoint,
         "this file is not a checkpoint that packlight wrote.",
@@ -40,32 +60,26 @@ def saved_state(checkpoint: Any) -> dict[str, Any]:
         f"the checkpoint has format {version}, and this packlight reads up to {CHECKPOINT_VERSION}. "
         "Upgrade packlight.",
     )
-    return checkpoint["packlight"]
+    saved = with_journal(checkpoint["packlight"], folder)
+    configured = saved["config"] and saved["config"]["model"].get("init_args")
+    arguments = checkpoint.get("hyper_parameters") or saved.get("arguments") or configured or {}
+    has_batchnorm = any(key.endswith(".running_var") for key in checkpoint.get("state_dict", ()))
+    return {**saved, "arguments": arguments, "has_batchnorm": has_batchnorm}
 
 
-def for_lightning(path: Any, weights_only: bool | None) -> tuple[Any, dict[str, Any]]:
-    """What `load_from_checkpoint` can read alone, and the arguments that its hyperparameters do not give."""
-    if not (isinstance(path, str | os.PathLike) and Path(path).is_file()):
-        return path, {}
-    checkpoint = torch.load(path, map_location="cpu", weights_only=weights_only is not False, mmap=True)
-    saved, arguments = saved_state(checkpoint), {}
-    if "journal" in saved:
-        saved = checkpoint["packlight"] = with_journal(saved, Path(path).parent)
-        saved["ledger"]["tasks"] = [task.to_dict() for task in saved["ledger"]["tasks"]]
-        torch.save(checkpoint, path := io.BytesIO())
-        path.seek(0)
-    if saved["config"] and "hyper_parameters" not in checkpoint:  # Release 0.1 stored none.
-        arguments = saved["config"]["model"].get("init_args", {})
-    return path, arguments | ({"pack": saved["origin"]["path"]} if saved.get("origin") else {})
-
-
-def mismatch(identity: dict[str, Any], stored: dict[str, Any]) -> str | None:
-    """The message for the first setting in which a module and a checkpoint differ."""
-    for setting, value in identity.items():
-        if stored.get(setting) != value:
-            return (
-                f"the checkpoint does not match the config in its {setting}: it has "
-                f"{stored.get(setting)!s:.200}, and the config has {value!s:.200}. With --ckpt_path alone, "
-                "its own config is used."
-            )
-    return None
+def for_lightning(source: Any, weights_only: bool | None) -> tuple[io.BytesIO, dict[str, Any]]:
+    """A checkpoint that `load_from_checkpoint` can read alone, and the arguments taken out of it."""
+    if isinstance(source, str | os.PathLike):
+        with get_filesystem(os.fspath(source)).open(os.fspath(source), "rb") as file:
+            checkpoint, folder = _load(file, weights_only is not False), Path(source).parent
+    else:
+        checkpoint, folder = _load(source, weights_only is not False), Path()
+    saved = saved_state(checkpoint, folder)
+    if "ledger" in saved:
+        tasks = saved["ledger"]["tasks"]
+        saved["ledger"]["tasks"] = [task if isinstance(task, dict) else task.to_dict() for task in tasks]
+    arguments = {key: value for key, value in saved["arguments"].items() if not key.startswith("_")}
+    kept = {key: value for key, value in checkpoint.items() if "hparams" not in key and "hyper" not in key}
+    torch.save({**kept, "packlight": saved, "hyper_parameters": {}}, whole := io.BytesIO())
+    whole.seek(0)
+    return whole, arguments | ({"pack": saved["origin"]["path"]} if saved.get("origin") else {})

@@ -16,7 +16,7 @@ _OF_TRAINER = (
 
 def circumstances(trainer: Trainer, data: TaskData, has_config: bool) -> dict[str, Any]:
     """A run from the command line has all of its settings in config.yaml, and needs few here."""
-    always = {"devices": trainer.world_size, "batch_size": data.largest_batch()}
+    always = {"devices": trainer.world_size, "batch_size": max(t.batch_size for t in data.tasks.values())}
     if has_config:
         return always
     chosen = {name: getattr(trainer, name) for name in _OF_TRAINER}

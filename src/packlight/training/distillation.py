@@ -1,21 +1,29 @@
 """What one task learns from one teacher: the settings, and the losses that they give."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, get_args
 
 from packlight.distill.distiller import SAME_CLASS_LOSSES, Distiller, Pair, plan_terms
 from packlight.distill.mixing import Mix
 from packlight.errors import PacklightError, listing, nearest, refuse_empty, require
+from packlight.images.listing import composed
+from packlight.inference.pack import open_pack
 from packlight.networks.backbones import BackboneSpec, NameOrModule
 from packlight.networks.taps import Survey
 from packlight.report.text import table
 from packlight.seeds import seeded
 from packlight.training.defaults import Defaults
-from packlight.training.teacher import SELF, Teacher, load_teacher, names_a_pack, outside_teacher
-
-_RELEASED = Defaults()
+from packlight.training.plan import TaskPlan, TeacherPlan
+from packlight.training.teacher import (
+    SELF,
+    Teacher,
+    load_teacher,
+    names_a_pack,
+    outside_teacher,
+    teaching_task,
+)
 
 
 @dataclass(frozen=True)
@@ -94,28 +102,43 @@ class DistillationSettings:
     def name(self) -> str:
         return BackboneSpec.of(self.teacher, {}).name
 
-    def loader(
-        self, allow_import: bool, learner: str | None = None, student_size: int = 224
-    ) -> Callable[[], Teacher]:
+    def planned(self, defaults: Defaults, knows_classes: bool, optimizer: str) -> TeacherPlan:
+        """With the defaults for such a teacher, and for the optimiser that trains its student."""
+        usual = (
+            defaults.same_class_losses if knows_classes or self.teacher_classes else defaults.transfer_losses
+        )
+        return TeacherPlan(
+            name=self.name,
+            knows_classes=knows_classes,
+            losses=usual if self.losses is None else self.losses,
+            mix=self.mix or (defaults.mix if knows_classes else "none"),
+            temperature=self.temperature,
+            dkd_beta=self.dkd_beta,
+            variance_lr_factor=self.variance_lr_factor,
+            variance_rate=defaults.variance_rate if optimizer == defaults.optimizer else 0.0,
+            narrow_means=defaults.narrow_means,
+            pairs=None if self.pairs is None else list(map(asdict, self.pairs)),
+        )
+
+    def knows(self, classes: list[str], learner: str | None, stored: TaskPlan | None) -> bool:
+        """Whether the teacher has all these classes. A `stored` plan spares opening its pack."""
+        if stored:
+            return bool(stored.teacher and stored.teacher.knows_classes)
+        if isinstance(self.teacher, str) and names_a_pack(self.teacher):
+            pack = open_pack(self.teacher)
+            return set(classes) <= set(pack.classes(teaching_task(pack, self.teacher_task, learner)))
+        return self.teacher == SELF or set(classes) <= {
+            composed(str(one)) for one in self.teacher_classes or ()
+        }
+
+    def loader(self, allow_import: bool, learner: str | None, student_size: int) -> Callable[[], Teacher]:
         """What reads this teacher from its pack, or builds it."""
         if self.teacher_preprocess or self.teacher_classes:
             size = {"size": self.teacher_size} if self.teacher_size else {}
-            return partial(
-                outside_teacher,
-                self.teacher,
-                size | (self.teacher_preprocess or {}),
-                self.teacher_classes,
-                student_size,
-            )
-        return partial(
-            load_teacher,
-            self.teacher,
-            self.teacher_task,
-            self.teacher_size,
-            allow_import,
-            learner,
-            student_size,
-        )
+            given = size | (self.teacher_preprocess or {})
+            return partial(outside_teacher, self.teacher, given, self.teacher_classes, student_size)
+        own = (self.teacher, self.teacher_task, self.teacher_size)
+        return partial(load_teacher, *own, allow_import, learner, student_size)
 
 
 def settings_by_task(
@@ -135,49 +158,28 @@ class Distillation:
 
     def __init__(
         self,
-        settings: DistillationSettings,
+        plan: TeacherPlan,
         load: Callable[[], Teacher],
         classes: list[str],
         student: Survey,
         features: int,
-        defaults: Defaults = _RELEASED,
     ) -> None:
-        self.settings, self._load, self._classes = settings, load, classes
+        self.plan, self._load, self._classes = plan, load, classes
         self._teacher: Teacher | None = None
         teacher = load()
         # The unpruned network is not there yet, and this one only has its shape.
-        self._checked = None if settings.teacher == SELF else teacher
-        same_classes, losses = teacher.match_classes(classes), settings.losses
-        self.same_classes, self._variance_rate = same_classes, defaults.variance_rate
-        self.mix: Mix = settings.mix or (defaults.mix if same_classes else "none")
-        if losses is None:
-            losses = (
-                defaults.same_class_losses
-                if same_classes or settings.teacher_classes
-                else defaults.transfer_losses
-            )
+        self._checked = None if plan.name == SELF else teacher
         require(
-            same_classes or not any(losses.get(name) for name in SAME_CLASS_LOSSES),
+            teacher.match_classes(classes) or not any(plan.losses.get(name) for name in SAME_CLASS_LOSSES),
             "kd and dkd need a teacher that knows the student's classes by name, and this one lacks "
             f"{listing([name for name in classes if name not in teacher.classes], 3)}. Use vid_lp.",
         )
         survey, logits = teacher.survey()
-        terms = plan_terms(losses, settings.pairs, survey, student)
-        self.distiller = Distiller(
-            terms,
-            survey,
-            student,
-            logits,
-            features,
-            settings.temperature,
-            settings.dkd_beta,
-            defaults.narrow_means,
-        )
-        self.task_weight, self.fingerprint, self.size = (
-            losses.get("task", 1.0),
-            teacher.fingerprint,
-            teacher.size,
-        )
+        pairs = None if plan.pairs is None else [Pair(**pair) for pair in plan.pairs]
+        terms, softening = plan_terms(plan.losses, pairs, survey, student), (plan.temperature, plan.dkd_beta)
+        self.distiller = Distiller(terms, survey, student, logits, features, *softening, plan.narrow_means)
+        self.task_weight = plan.losses.get("task", 1.0)
+        self.fingerprint, self.size = teacher.fingerprint, teacher.size
         rows = [
             [
                 t.loss,
@@ -197,7 +199,7 @@ class Distillation:
                 teacher, self._checked = self._checked or self._load(), None
             require(
                 teacher.fingerprint == self.fingerprint,
-                f"the teacher {self.settings.name} has changed during the run. Put it back, and resume.",
+                f"the teacher {self.plan.name} has changed during the run. Put it back, and resume.",
             )
             teacher.match_classes(self._classes)
             terms = self.distiller.terms
@@ -210,25 +212,20 @@ class Distillation:
 
     def identity(self) -> list[Any]:
         """What must stay the same when a run is resumed."""
-        return [
-            self.fingerprint,
-            self.size,
-            *(term.name for term in self.distiller.terms),
-            *[self.mix] * (self.mix != "none"),
-        ]
+        mixing = [] if self.plan.mix == "none" else [self.plan.mix]
+        return [self.fingerprint, self.size, *(term.name for term in self.distiller.terms), *mixing]
 
     def variance_groups(self) -> list[dict[str, Any]]:
         """An optimiser group for each learnt variance."""
         # A mean over channels divides each alpha's gradient by their number, and the factor undoes that:
         # without it SGD hardly moves a variance from its start. Weight decay would bias it.
-        alphas = [part.variance.alpha for part in self.distiller.vid_parts().values()]
+        factor, rate = self.plan.variance_lr_factor, self.plan.variance_rate
+        alphas = {
+            f"variance_{name}": part.variance.alpha for name, part in self.distiller.vid_parts().items()
+        }
         return [
-            {
-                "params": [a],
-                "lr_factor": self.settings.variance_lr_factor * (self._variance_rate or len(a)),
-                "weight_decay": 0.0,
-            }
-            for a in alphas
+            {"name": name, "params": [alpha], "lr_factor": factor * (rate or len(alpha)), "weight_decay": 0.0}
+            for name, alpha in alphas.items()
         ]
 
     def findings(self, latest: dict[str, Any]) -> dict[str, Any]:
@@ -243,7 +240,7 @@ class Distillation:
             }
             for term in self.distiller.terms
         ]
-        return {"teacher": self.settings.name, "terms": terms}
+        return {"teacher": self.plan.name, "terms": terms}
 
 
 def _layer(survey: Survey, layer: str | None, otherwise: str) -> str:

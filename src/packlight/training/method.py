@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from packlight.data.batches import Batch
 from packlight.data.datamodule import TaskData, TaskInfo
+from packlight.data.recognising import hold_out_entry
 from packlight.networks.backbones import Backbone, BackboneSpec, build_backbone
 from packlight.networks.classifier import Pool, Preprocess, Standardise, as_floats, classifier
 from packlight.networks.state import snapshot, state_of
@@ -19,9 +20,11 @@ from packlight.report.record import Record
 from packlight.training.arguments import Arguments
 from packlight.training.callbacks.describing import TaskStatistics
 from packlight.training.callbacks.statistics import Recalibration
+from packlight.training.defaults import PRETRAINED_SCALE
 from packlight.training.journal import Journal
 from packlight.training.multihead import Multihead
 from packlight.training.part import Part, Shown, Step
+from packlight.training.plan import Plan
 from packlight.training.schedule import Phase, Progress
 from packlight.training.scoring import Network, Scorer
 from packlight.training.settings import Context, Settings, resolve_settings
@@ -49,9 +52,10 @@ class Method(LightningModule):
     pool: Pool
     heads: nn.ModuleList
     multihead: Multihead
-    record: Record
     # From `prepare_method` on:
+    run_plan: Plan  # Training reads this, and no setting.
     progress: Progress
+    record: Record
     scorer: Scorer
     task_statistics: TaskStatistics
     # From `method_callbacks` on:
@@ -74,8 +78,12 @@ class Method(LightningModule):
 
     def plan(self) -> list[Phase]:
         """The phases of the run, in order."""
-        tasks, lr_scale = self.settings.tasks, 0.1 if self.settings.pretrained else 1.0
+        tasks, lr_scale = self.settings.tasks, PRETRAINED_SCALE if self.settings.pretrained else 1.0
         return [self.settings.recipe.phase(tasks, task, "train", lr_scale) for task in tasks]
+
+    def complete_plan(self, plan: Plan, stored: Plan | None) -> Plan:
+        """The plan with the method's own part. A `stored` plan spares reading any teacher."""
+        return plan
 
     def prepare_method(self, training: bool) -> None:
         """Build and check whatever else the method needs."""
@@ -111,8 +119,8 @@ class Method(LightningModule):
         added = (parameter for part in self.parts for parameter in part.trainable(phase))
         return [*self.backbone.parameters(), *self.head(phase.task).parameters(), *added]
 
-    def held_whole(self) -> list[Tensor]:
-        """Those of them that the task in training cannot change, and so need no gradient."""
+    def closed_weights(self) -> list[Tensor]:
+        """The weights that earlier tasks own entirely, and that so need no gradient."""
         return []
 
     def special_groups(self) -> list[dict[str, Any]]:
@@ -175,29 +183,13 @@ class Method(LightningModule):
         """Entries of results.json that are the method's own."""
         return {}
 
-    def inherited_settings(self) -> dict[str, Any]:
-        """Settings that are recorded with each task, and that tasks added to its pack follow by default."""
-        return {"pretrained": self.settings.pretrained}
+    def recorded_settings(self, task: str) -> dict[str, Any]:
+        """What a task records of its training. Tasks that are added to its pack follow some of it."""
+        return {"pretrained": self.run_plan.pretrained, **hold_out_entry(self.data.tasks[task].splits)}
 
     def identity(self) -> dict[str, Any]:
-        """What a checkpoint and a config must agree on. Learning rates may differ, to mend a divergence."""
-        phases = self.progress.schedule.phases
-        steps = [[phase.epoch_steps, phase.whole_passes] for phase in phases]
-        return {
-            "class_path": type(self).__name__,
-            "backbone": self.spec.to_dict(),
-            "precision": str(self.dtype),
-            "tasks": list(self.tasks),
-            "classes": [task.classes for task in self.tasks.values()],
-            "image size and preprocessing": [task.preprocess.to_dict() for task in self.tasks.values()],
-            "defaults": self.settings.edition,
-            "steps": steps if any(count for count, _ in steps) else None,
-            "epochs": [phase.epochs for phase in phases],
-            "patience": self.settings.patience,
-            "prune_ratio": [phase.prune for phase in phases],
-            "optimizer": [[phase.optimizer.rpartition(".")[2], phase.optimizer_args] for phase in phases],
-            "frozen": sorted(self.multihead.frozen) or None,
-        }
+        """What a checkpoint and a config must agree on, beside the plan."""
+        return {"backbone": self.spec.to_dict(), "precision": str(self.dtype)}
 
     # To work with.
 
@@ -209,6 +201,10 @@ class Method(LightningModule):
     def finished_tasks(self) -> list[str]:
         return self.progress.finished_tasks()
 
+    def changed_by(self, phase: Phase) -> list[Tensor]:
+        """All tensors that a phase changes."""
+        return [*self.trainable(phase), *self.backbone.buffers()]
+
     def head(self, task: str) -> nn.Module:
         return self.multihead.heads[task]
 
@@ -217,7 +213,7 @@ class Method(LightningModule):
         return self.pool(self._pass(images))
 
     def task_loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        return F.cross_entropy(logits.float(), batch.labels, label_smoothing=self.settings.label_smoothing)
+        return F.cross_entropy(logits.float(), batch.labels, label_smoothing=self.run_plan.label_smoothing)
 
     def packed_task(self, name: str) -> TaskRecord:
         """A task's record with its head as it is now, and no adapter or seal."""

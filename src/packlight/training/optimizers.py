@@ -12,13 +12,16 @@ from torch.optim import Optimizer
 from packlight.errors import PacklightError, nearest, require
 from packlight.training.schedule import Phase
 
-_SGD_ARGS = {"momentum": 0.9, "weight_decay": 5e-4}
+
+def full_name(name: str) -> str:
+    """The import path of an optimiser, which may be given by its bare name in `torch.optim`."""
+    return name if "." in name else f"torch.optim.{name}"
 
 
 def optimizer_class(name: str) -> type[Optimizer]:
     """The class for an import path, or for a bare name in `torch.optim`."""
     try:
-        found = pkgutil.resolve_name(name if "." in name else f"torch.optim.{name}")
+        found = pkgutil.resolve_name(full_name(name))
     except (ImportError, AttributeError, ValueError):
         found = None
     if not (isinstance(found, type) and issubclass(found, Optimizer)):
@@ -31,12 +34,9 @@ def optimizer_class(name: str) -> type[Optimizer]:
     return found
 
 
-def default_lr(name: str, lr_scale: float) -> float:
-    """0.1 for SGD, times `lr_scale`. Other classes adapt their steps, and get their own default."""
-    kind = optimizer_class(name)
-    if issubclass(kind, torch.optim.SGD):
-        return 0.1 * lr_scale
-    declared = inspect.signature(kind).parameters.get("lr")
+def declared_lr(name: str) -> float:
+    """The default rate of the optimiser's class."""
+    declared = inspect.signature(optimizer_class(name)).parameters.get("lr")
     return declared.default if declared and isinstance(declared.default, int | float) else 1e-3
 
 
@@ -50,7 +50,7 @@ def build_optimizer(
 ) -> Optimizer:
     """A fresh optimiser for a phase. The parameters in a `special` group get its settings."""
     kind = optimizer_class(phase.optimizer)
-    args = {**(_SGD_ARGS if kind is torch.optim.SGD else {}), **phase.optimizer_args, "lr": phase.lr}
+    args = {**phase.optimizer_args, "lr": phase.lr}
     if issubclass(kind, torch.optim.Adam):
         args.setdefault("eps", _epsilon(parameters))
     if _fuses(kind, args, parameters):
@@ -63,7 +63,7 @@ def build_optimizer(
         optimizer = _MuonWithAdamW(groups, args) if kind is torch.optim.Muon else kind(groups, **args)
     except (TypeError, ValueError, RuntimeError) as error:
         raise PacklightError(f"optimizer_args do not suit {phase.optimizer}: {error}") from None
-    if kind is torch.optim.SGD and args.get("fused") and args["momentum"] and not args.get("dampening"):
+    if kind is torch.optim.SGD and args.get("fused") and args.get("momentum") and not args.get("dampening"):
         for parameter in parameters:  # Fused SGD fails on a parameter whose first gradient comes late.
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer
@@ -131,7 +131,7 @@ class WithAdam(_InParts):
         fused = _fuses(torch.optim.Adam, {}, parameters) or None
         adam = torch.optim.Adam(groups, eps=_epsilon(parameters), fused=fused)
         super().__init__([*main.param_groups, *adam.param_groups], {})  # The same dicts, not copies.
-        self._parts, self._rates = [main, adam], [group["own_lr"] for group in groups]
+        self._parts, self._rates = [main, adam], [(g["name"], g["own_lr"]) for g in groups]
         # Then a scaler leaves it to the kernels to skip a step, and need not wait for the device.
         self._step_supports_amp_scaling = all(map(_unscales_itself, self._parts))
 
@@ -147,8 +147,8 @@ class WithAdam(_InParts):
         super().load_state_dict(state_dict)
         main, adam = self._parts
         self.param_groups = [*main.param_groups, *adam.param_groups]
-        for group, rate in zip(adam.param_groups, self._rates, strict=True):
-            group["own_lr"] = rate  # Like any rate, it may change on resuming.
+        for group, (name, rate) in zip(adam.param_groups, self._rates, strict=True):
+            group.update(name=name, own_lr=rate)  # Like any rate, it may change on resuming.
 
 
 class _MuonWithAdamW(_InParts):

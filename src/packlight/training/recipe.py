@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from packlight.errors import PacklightError, nearest, require
-from packlight.training.optimizers import build_optimizer, default_lr
+from packlight.training.defaults import SGD, SGD_ARGS, SGD_LR, Defaults
+from packlight.training.optimizers import build_optimizer, declared_lr, full_name, optimizer_class
 from packlight.training.schedule import Decay, Phase, PhaseName
 
 IN_PASSES: dict[str, Any] = {"epoch_steps": 0, "whole_passes": True}
@@ -32,7 +33,7 @@ class Override:
         lr: The learning rate at the start of the phase.
         schedule: How the learning rate falls.
         step_epochs: The epochs between the steps of the step schedule.
-        optimizer: The optimiser's class. It does not inherit the model's lr and optimizer_args.
+        optimizer: The optimiser's class. Another class does not inherit the model's lr and optimizer_args.
         optimizer_args: The optimiser's other arguments.
     """
 
@@ -49,11 +50,6 @@ class Override:
     def sets_only_epochs(self) -> bool:
         return self == Override(self.task, self.phase, self.epochs)
 
-    @property
-    def sets_optimizer(self) -> bool:
-        """Whether it names an optimiser, or gives values that are meant for one."""
-        return bool(self.optimizer or self.optimizer_args) or self.lr is not None
-
 
 @dataclass(frozen=True)
 class Recipe:
@@ -66,6 +62,7 @@ class Recipe:
     optimizer: str
     optimizer_args: dict[str, Any]
     overrides: list[Override]
+    defaults: Defaults
     epoch_steps: int = 0
     whole_passes: bool = True
 
@@ -73,13 +70,12 @@ class Recipe:
         self, tasks: list[str], task: str, name: PhaseName, lr_scale: float = 1.0, **changes: Any
     ) -> Phase:
         """One phase. `lr_scale` scales SGD's default rate; `changes` apply before overrides do."""
-        lr_scale = changes.pop("gently", lr_scale)  # Its name in release 0.1.
         own = replace(self, **(IN_PASSES | changes if "epochs" in changes else changes))
         require(
             not isinstance(own.lr, list) or len(own.lr) == len(tasks),
             f"a list of learning rates needs one for each of the {len(tasks)} tasks, not {own.lr}.",
         )
-        settings = {key: value for key, value in vars(own).items() if key != "overrides"}
+        settings = {key: value for key, value in vars(own).items() if key not in ("overrides", "defaults")}
         settings["lr"] = own.lr[tasks.index(task)] if isinstance(own.lr, list) else own.lr
         for override in self.overrides:
             if override.task is not None and override.task not in tasks:
@@ -87,14 +83,24 @@ class Recipe:
                     f"overrides: no task is {override.task!r}. {nearest(override.task, tasks)}"
                 )
             if override.task in (None, task) and override.phase in (None, name):
-                if override.optimizer not in (None, settings["optimizer"]):
+                if override.optimizer and full_name(override.optimizer) != full_name(settings["optimizer"]):
                     settings |= {"lr": None, "optimizer_args": {}}
                 if override.epochs is not None:
                     settings |= IN_PASSES
                 settings |= {k: v for k, v in asdict(override).items() if k in settings and v is not None}
-        if settings["lr"] is None:
-            settings["lr"] = default_lr(settings["optimizer"], lr_scale)
+        optimizer = settings["optimizer"] = full_name(settings["optimizer"])
+        lr, arguments = self._usual(optimizer, lr_scale)
+        settings["lr"] = lr if settings["lr"] is None else settings["lr"]
+        settings["optimizer_args"] = arguments | settings["optimizer_args"]
         return _checked(Phase(task, name, **settings))
+
+    def _usual(self, optimizer: str, lr_scale: float) -> tuple[float, dict[str, Any]]:
+        """An optimiser's default rate and arguments. Any but SGD and the recipe's own keeps its class's."""
+        if issubclass(optimizer_class(optimizer), torch.optim.SGD):
+            return SGD_LR * lr_scale, SGD_ARGS if optimizer == SGD else {}
+        if optimizer == self.defaults.optimizer:
+            return self.defaults.lr, self.defaults.optimizer_args
+        return declared_lr(optimizer), {}
 
 
 def _checked(phase: Phase) -> Phase:

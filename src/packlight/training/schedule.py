@@ -22,6 +22,7 @@ class Phase:
     A `head` phase leaves the backbone alone. With `together`, those tasks train at once under one label.
     An epoch is one pass over the images, unless that has fewer than `epoch_steps` steps. Without
     `whole_passes` it has exactly those, and the next epoch goes on where it stopped.
+    Adam trains the groups of parameters in `adam_rates`, and `optimizer` the rest, which `group` names.
     """
 
     task: str
@@ -36,17 +37,19 @@ class Phase:
     together: tuple[str, ...] = ()
     epoch_steps: int = 0
     whole_passes: bool = True
+    group: str = "network"
+    adam_rates: dict[str, float] = field(default_factory=dict)
+    steps: int = 0  # What its length comes to. The plan fills this in.
 
     @property
     def tasks(self) -> tuple[str, ...]:
         return self.together or (self.task,)
 
-    def lr_at(self, epochs_in: float) -> float:
-        """The learning rate after this many epochs of the phase, fractions included."""
-        return self.lr * self.decay_at(epochs_in)
+    def batches_per_epoch(self, per_pass: int, per_step: int) -> int:
+        return max(self.epoch_steps * per_step, per_pass if self.whole_passes else 0)
 
     def decay_at(self, epochs_in: float) -> float:
-        """The share of its nominal value that a learning rate has by then."""
+        """The share of its nominal value that a learning rate has after this many epochs of the phase."""
         done = epochs_in / self.epochs
         cosine = (1 + math.cos(math.pi * done)) / 2
         factors = {
@@ -105,8 +108,8 @@ class Position:
 class Progress:
     """Where a run stands in its schedule."""
 
-    def __init__(self, schedule: Schedule, seed: int) -> None:
-        self.schedule, self.position, self._seed = schedule, Position(), seed
+    def __init__(self, schedule: Schedule, seed: int, position: Position | None = None) -> None:
+        self.schedule, self.position, self._seed = schedule, position or Position(), seed
         self._last_phases = {task: n for n, phase in enumerate(schedule.phases) for task in phase.tasks}
 
     @property
@@ -127,7 +130,7 @@ class Progress:
     def next_batches(self, per_pass: int, per_step: int) -> range:
         """The numbers, within their phase, of that epoch's batches, given how many make a pass and a step."""
         phase, epoch = self.locate()
-        count = max(phase.epoch_steps * per_step, per_pass if phase.whole_passes else 0)
+        count = phase.batches_per_epoch(per_pass, per_step)
         return range(epoch * count, (epoch + 1) * count)
 
     @property

@@ -86,7 +86,7 @@ class Scoring:
 
     def compute(self) -> dict[str, dict[str, Any]]:
         return {
-            name: {**score.compute(name), "evaluated_on": self._tasks[name].images.origins[self.split]}
+            name: {**score.compute(name), "evaluated_on": self._tasks[name].splits.origins[self.split]}
             for name, score in self._scores.items()
         }
 

@@ -46,21 +46,23 @@ def load_teacher(
     learner: str | None = None,
     student_size: int = 224,
 ) -> Teacher:
-    """From a pack's path, or from a network with its usual input and no classes.
-
-    Without `task`, a pack's only task teaches, or else the one that is named like the `learner`.
-    """
+    """From a pack's path, or from a network with its usual input and no classes."""
     require(name != SELF, "only a task that PackNetTask prunes can be its own teacher.")
     if not (isinstance(name, str) and names_a_pack(name)):
         require(task is None, f"teacher_task is for a pack, and there is no pack file {name!r:.60}.")
         return outside_teacher(name, {"size": size} if size else {}, None, student_size)
     pack = load_pack(name, allow_import)
+    return teacher_in(pack, teaching_task(pack, task, learner), size)
+
+
+def teaching_task(pack: Pack, task: str | None, learner: str | None) -> str:
+    """Without `task`, a pack's only task teaches, or else the one that is named like the `learner`."""
     task = learner if task is None and learner in pack.tasks else task
     require(
         task is not None or len(pack.tasks) == 1,
         f"the teacher's pack has several tasks. Set teacher_task to one of {listing(pack.tasks, 50)}.",
     )
-    return teacher_in(pack, pack.tasks[0] if task is None else task, size)
+    return pack.tasks[0] if task is None else task
 
 
 def teacher_in(pack: Pack, task: str, size: int | None) -> Teacher:

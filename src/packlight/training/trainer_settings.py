@@ -92,9 +92,7 @@ def adapt_trainer(
     trainer.num_sanity_val_steps = 0
     if trainer.check_val_every_n_epoch is None:
         # Validating after each short epoch on a large split would take longer than training.
-        val, train = (
-            sum(len(t.images.splits[split]) for t in data.tasks.values()) for split in ("val", "train")
-        )
+        val, train = (sum(len(t.splits[split]) for t in data.tasks.values()) for split in ("val", "train"))
         trainer.check_val_every_n_epoch = max(1, val // train)
 
 

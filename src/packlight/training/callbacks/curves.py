@@ -45,7 +45,8 @@ class Curves(Callback):
     def on_train_epoch_end(self, trainer: Trainer, _: LightningModule) -> None:
         phase = self._progress.phase
         values = {f"train_{name}": mean for name, mean in self._means(trainer).items()}
-        values["lr"] = trainer.optimizers[0].param_groups[0]["lr"]
+        main, *others = trainer.optimizers[0].param_groups
+        values |= {"lr": main["lr"], **{f"lr_{one['name']}": one["lr"] for one in others if "name" in one}}
         # The last step of an epoch can overflow the weights without any loss having shown it.
         if not torch.stack([parameter.isfinite().all() for parameter in self._parameters()]).all():
             raise DivergedError(phase.task)

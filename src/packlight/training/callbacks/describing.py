@@ -1,7 +1,7 @@
 """What lets a pack work without task names: each task's statistics, and the accuracy that they give."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -57,12 +57,15 @@ class TaskStatistics(Part):
 class ScoresWithoutTask(Part):
     """When the last task is sealed, scores every task of the run without telling the pack which it is."""
 
-    def __init__(self, progress: Progress, record: Record, contents: Callable[[], Contents]) -> None:
-        self._progress, self._record, self._contents = progress, record, contents
+    def __init__(
+        self, progress: Progress, record: Record, contents: Callable[[], Contents], changed: Collection[str]
+    ) -> None:
+        self._progress, self._record, self._contents, self._changed = progress, record, contents, changed
 
     def on_task_end(self, *_: Any) -> None:
         if self._progress.is_over:
-            images = {name: task.stores["val"].samples for name, task in data_of(self.trainer).tasks.items()}
+            tasks = data_of(self.trainer).tasks.items()
+            images = {name: task.stores["val"].samples for name, task in tasks if name not in self._changed}
             pack, device = Pack(self._contents(), allow_import=True), self.trainer.strategy.root_device
             for name, scores in scores_without_task(pack, images, device).items():
                 self._record.note(name, **scores)
@@ -82,12 +85,13 @@ def scores_without_task(
         )
         hits, others = 0, Counter[str]()
         for line, label in zip(labeller.run(list(samples.items), _BATCH), samples.labels, strict=True):
-            if isinstance(line, UnreadableImageError):
-                raise line
+            if isinstance(line, UnreadableImageError):  # It was there when the run began.
+                continue
             hits += (line["task"], line["label"]) == (name, classes[label])
             others[line["task"]] += 1
-        del others[name]
-        scores[name] = dict(
-            zip(WITHOUT_TASK, (hits / len(samples), len(samples), dict(others.most_common())), strict=True)
-        )
+        if count := others.total():
+            del others[name]
+            scores[name] = dict(
+                zip(WITHOUT_TASK, (hits / count, count, dict(others.most_common())), strict=True)
+            )
     return scores

@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from packlight.errors import PacklightError
 from packlight.report import run_files
+from packlight.training.checkpoint import read_checkpoint
 from packlight.training.launchers import writes_files
 
 
@@ -33,6 +34,20 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def other_run_in(folder: Path, resumed: Path | None) -> str | None:
+    """The refusal for a folder that holds a run, unless that run is the one being resumed."""
+    last = folder / run_files.LAST_CHECKPOINT
+    if resumed and last.exists() and resumed.exists() and resumed.samefile(last):
+        return None
+    kept = any((folder / name).exists() for name in (run_files.RESULTS, run_files.PACK, run_files.METRICS))
+    if not (kept or (last.exists() and read_checkpoint(last)["position"]["epochs"])):
+        return None
+    return (
+        f"{folder} already holds a run. Continue it with --ckpt_path {last}, or choose another "
+        "--trainer.default_root_dir."
+    )
+
+
 class FolderLock(Callback):
     """Gives all ranks the first one's folder, and holds it from before a checkpoint is read to the end."""
 
@@ -46,6 +61,14 @@ class FolderLock(Callback):
         trainer._default_root_dir = first_ranks  # type: ignore[attr-defined]
         if stage == "fit" and writes_files(trainer) and not self.held_outside:
             self._held.enter_context(locked(Path(trainer.default_root_dir)))
+
+    def on_fit_start(self, trainer: Trainer, _: LightningModule) -> None:
+        folder, resumed = Path(trainer.default_root_dir), trainer.ckpt_path and Path(trainer.ckpt_path)
+        # The same trainer may go on with its run, and so may a job that SLURM has requeued.
+        goes_on = resumed.match("hpc_ckpt_*.ckpt") if resumed else trainer.global_step
+        checks = writes_files(trainer) and not (goes_on or self.held_outside)
+        if refusal := trainer.strategy.broadcast(other_run_in(folder, resumed or None) if checks else None):
+            raise PacklightError(refusal)
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self._held.close()

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from packlight.data.tasks import HELD_SPLIT
+from packlight.data.splitting import HELD_SPLIT
 from packlight.report.record import Record
 from packlight.training.callbacks.curves import log_by_task
 from packlight.training.part import Part

@@ -1,5 +1,6 @@
 """Measures accuracy at boundaries, and writes the pack, the results and the metrics."""
 
+import logging
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -9,6 +10,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from packlight.errors import BrokenSealError, PacklightError
+from packlight.images.decoding import UnreadableImageError
 from packlight.pack.format import save_pack
 from packlight.pack.records import Contents
 from packlight.packnet.ownership import count_by_owner
@@ -20,28 +22,47 @@ from packlight.training.part import Part
 from packlight.training.schedule import Progress
 from packlight.training.scoring import Scorer
 
+log = logging.getLogger(__name__)
+
 
 class BoundaryScores(Part):
-    """Scores a task when it ends, and earlier ones too unless they are `sealed`."""
+    """Scores a task when it ends, and earlier ones too unless they are `sealed`.
+
+    The `changed` tasks no longer have the images that they were scored on, and keep their scores.
+    """
 
     def __init__(
-        self, progress: Progress, record: Record, scorer: Scorer, sealed: bool, notes: dict[str, Any]
+        self,
+        progress: Progress,
+        record: Record,
+        scorer: Scorer,
+        sealed: bool,
+        notes: Callable[[str], dict[str, Any]],
+        changed: Collection[str],
     ) -> None:
         self._progress, self._record, self._scorer = progress, record, scorer
-        self._sealed, self._notes = sealed, notes
+        self._sealed, self._notes, self._changed = sealed, notes, changed
 
     def on_task_end(self, _: Any, task: str) -> None:
         record, ended = self._record, self._progress.phase.tasks
         # A task whose seal holds has the accuracy that it had. Measuring it again only at the very end keeps
         # a long sequence linear, and still makes backward transfer a measurement.
-        measured = ended if self._sealed and not self._progress.is_over else self._progress.finished_tasks()
-        for name in measured:
-            scores = self._scorer.evaluate([name], "val")[name]
+        wanted = ended if self._sealed and not self._progress.is_over else self._progress.finished_tasks()
+        measured = []
+        for name in (name for name in wanted if name not in self._changed):
+            try:
+                scores = self._scorer.evaluate([name], "val")[name]
+            except UnreadableImageError as error:
+                if name in ended or not self._sealed:
+                    raise
+                log.warning("Task %r keeps the score that it had, because %s", name, error)
+                continue
+            measured.append(name)
             record.confusion[name] = scores.pop("confusion_counts")
             record.note(name, **scores)
             log_by_task(self.trainer, name, {"top1": scores["top1"]})
         for name in ended:
-            record.note(name, **self._notes)
+            record.note(name, **self._notes(name))
             if "after_pruning" in record.tasks[name]:
                 record.note(name, after_retraining=record.tasks[name]["top1"])
         record.matrix[task] = {name: record.tasks[name]["top1"] for name in measured}

@@ -11,8 +11,10 @@ from torch import nn
 from packlight.data.batches import Batch, TaughtBatch
 from packlight.data.datamodule import data_of
 from packlight.data.store import Store
-from packlight.distill.distiller import Outputs
+from packlight.distill.checking import misleading
+from packlight.distill.distiller import SAME_CLASS_LOSSES, Outputs
 from packlight.distill.mixing import Mixer
+from packlight.errors import require
 from packlight.images.augment import centre_crop
 from packlight.inference.pack import Pack
 from packlight.networks.classifier import as_floats
@@ -23,15 +25,15 @@ from packlight.pack.ledger import Ledger
 from packlight.pack.records import Contents, TaskRecord
 from packlight.packnet.ownership import uniform_owners
 from packlight.report.text import printable
-from packlight.training.defaults import Defaults
-from packlight.training.distillation import Distillation, DistillationSettings
+from packlight.training.distillation import Distillation
 from packlight.training.multihead import Multihead
 from packlight.training.part import AddedLoss, Part, Shown, Step
+from packlight.training.plan import TeacherPlan
 from packlight.training.schedule import Phase, Progress
 from packlight.training.teacher import SELF, Teacher, teacher_in
 
 log = logging.getLogger(__name__)
-_SCORED, _NEAR_CHANCE = 500, 0.15
+_SCORED = 500
 
 
 class Teachers(Part):
@@ -40,29 +42,28 @@ class Teachers(Part):
     The module must hold the distillers, as `distiller`, so that they are saved and shared between ranks.
     """
 
-    def __init__(self, multihead: Multihead, progress: Progress, defaults: Defaults) -> None:
-        self._multihead, self._progress, self._defaults = multihead, progress, defaults
-        self._scored: set[str] = set()
+    def __init__(self, multihead: Multihead, progress: Progress) -> None:
+        self._multihead, self._progress = multihead, progress
         self.by_task: dict[str, Distillation] = {}  # Empty outside `fit`: scoring needs no teacher.
 
     def add(
-        self, task: str, classes: list[str], settings: DistillationSettings, load: Callable[[], Teacher]
+        self, task: str, classes: list[str], plan: TeacherPlan, load: Callable[[], Teacher]
     ) -> Distillation:
         """Check a task's teacher against the student, and print the terms of the loss."""
         images, head = self._multihead.blank_images(2), self._multihead.heads[task]
         student = Survey(self._multihead.backbone, images, "student")
         features: Any = head.in_features
-        added = self.by_task[task] = Distillation(settings, load, classes, student, features, self._defaults)
+        added = self.by_task[task] = Distillation(plan, load, classes, student, features)
         added.distiller.to(images.dtype)
         if len(self.by_task) > 1:
             added.unload()
-        log.info("%s learns from %s:\n%s\n", printable(task), printable(settings.name), added.overview)
+        log.info("%s learns from %s:\n%s\n", printable(task), printable(plan.name), added.overview)
         return added
 
     def of(self, phase: Phase) -> Distillation | None:
         """What a phase trains with. A task can teach itself only once it has been trained."""
         found = self.by_task.get(phase.task)
-        return None if found and found.settings.teacher == SELF and phase.name != "retrain" else found
+        return None if found and found.plan.name == SELF and phase.name != "retrain" else found
 
     def unused_settings(self) -> dict[str, str]:
         """The settings of a loss that no task has."""
@@ -81,6 +82,14 @@ class Teachers(Part):
         return current.variance_groups() if (current := self.of(self._progress.phase)) else []
 
     def on_train_start(self, *_: Any) -> None:
+        started = {
+            phase.task for phase in self._progress.schedule.phases[: self._progress.position.phases_entered]
+        }
+        for task, one in self.by_task.items():
+            if one.plan.knows_classes and one.plan.name != SELF and task not in started:
+                self._check(task, one)
+                if one is not self.of(self._progress.phase):
+                    one.unload()
         # The same hooks and dict for every step of every task, so that a compiled pass stays valid.
         names = [name for one in self.by_task.values() for name in one.distiller.student_taps]
         self._hooks = ExitStack()
@@ -93,30 +102,27 @@ class Teachers(Part):
                 one.unload()
         if current:
             current.teacher.network.to(self._multihead.device)
-            if current.same_classes and current.settings.teacher != SELF and self.trainer.is_global_zero:
-                self._score_once(self._progress.phase.task, current.teacher)
 
-    def _score_once(self, task: str, teacher: Teacher) -> None:
-        """A teacher near chance has nearly always been given the wrong input or order of classes."""
-        if task in self._scored:
-            return
-        self._scored.add(task)
-        own = data_of(self.trainer).tasks[task]
+    def _check(self, task: str, distillation: Distillation) -> None:
+        """Score a teacher, and refuse one whose logits would mislead its student."""
+        own, device, teacher = data_of(self.trainer).tasks[task], self._multihead.device, distillation.teacher
+        teacher.network.to(device)
         samples = own.stores["val"].samples
         samples = samples.take(balanced(samples.labels, _SCORED, 1))
-        store, device = Store(samples, own.preprocess.at(teacher.size)), self._multihead.device
+        store = Store(samples, own.preprocess.at(teacher.size))
         batches = (
             centre_crop(store.pixels(rows), teacher.size) for rows in torch.arange(len(store)).split(32)
         )
-        found = torch.cat([teacher.classify(as_floats(batch).to(device)).cpu() for batch in batches])
-        top1, chance = float((found.numpy() == samples.labels).mean()), 1 / len(own.classes)
-        score = f"The teacher of {printable(task)} scores {top1:.1%} on {len(found):,} validation images"
-        if top1 < chance + _NEAR_CHANCE * (1 - chance):
-            log.warning(
-                "%s, which is near chance. Check its preprocessing and the order of its classes.", score
-            )
-        else:
-            log.info("%s.\n", score)
+        found = torch.cat([teacher.classify(as_floats(batch).to(device)).cpu() for batch in batches]).numpy()
+        top1 = float((found == samples.labels).mean())
+        score = f"teacher of {printable(task)} scores {top1:.1%} on {len(found):,} validation images"
+        fault = misleading(samples.labels, found, own.classes)
+        require(
+            not (fault and any(term.loss in SAME_CLASS_LOSSES for term in distillation.distiller.terms)),
+            f"the {score}, {fault}. Check teacher_classes and teacher_preprocess, or choose `losses` without "
+            "kd and dkd.",
+        )
+        log.info("The %s.\n", score)
 
     def on_train_end(self, *_: Any) -> None:
         self._hooks.close()
@@ -126,12 +132,11 @@ class Teachers(Part):
         return self.of(self._progress.phase) is not None
 
     def teacher_sizes(self) -> dict[str, int]:
-        return {
-            task: one.size if self._defaults.teacher_at_own_size else 0 for task, one in self.by_task.items()
-        }
+        student = self._multihead.image_size
+        return {task: one.size if one.plan.at_own_size else student for task, one in self.by_task.items()}
 
     def shown(self, batch: Batch) -> Shown:
-        mixer, labels, views = Mixer.drawn(self.by_task[batch.task].mix), batch.labels, []
+        mixer, labels, views = Mixer.drawn(self.by_task[batch.task].plan.mix), batch.labels, []
         for pixels in batch.views if isinstance(batch, TaughtBatch) else [batch.pixels]:
             images = as_floats(pixels)
             if mixer:  # Labelled images mix only with each other, so that their labels are known.

@@ -7,6 +7,7 @@ import torch
 
 from packlight.data.batches import Batches, Shard, plan_evaluation
 from packlight.data.datamodule import data_of
+from packlight.data.recognising import is_unseen
 from packlight.data.samples import Samples
 from packlight.data.store import Store
 from packlight.inference.pack import Pack
@@ -16,7 +17,7 @@ from packlight.training.part import Part
 
 
 class ScoresBeforeUpdate(Part):
-    """Scores the old network of each task on the new validation images, if it knows all their classes."""
+    """Scores each old task on the new validation images, if it knows their classes and never saw them."""
 
     def __init__(self, old: Pack, tasks: list[str], record: Record) -> None:
         self._old, self._tasks, self._record = old, tasks, record
@@ -27,11 +28,11 @@ class ScoresBeforeUpdate(Part):
         while self._tasks:
             name = self._tasks.pop()
             task, known = data.tasks[name], self._old.classes(name)
-            if set(task.classes) <= set(known):
+            if set(task.classes) <= set(known) and is_unseen(task.splits, self._old.task(name).results):
                 samples, places = task.stores["val"].samples, np.array([*map(known.index, task.classes)])
                 store = Store(Samples(samples.items, places[samples.labels]), self._old.preprocess(name))
                 network, hits = self._old.network(name).to(device), 0
-                for batch in Batches(plan_evaluation(name, store, data.batch_size, Shard()), data.workers):
+                for batch in Batches(plan_evaluation(name, store, task.batch_size, Shard()), data.workers):
                     hits += int(
                         (network(as_floats(batch.pixels.to(device))).argmax(1).cpu() == batch.labels).sum()
                     )

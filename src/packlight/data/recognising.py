@@ -1,0 +1,48 @@
+"""Recognises the folder that a task was trained from, by a few bytes that say nothing of a training image.
+
+Each of 32 orders of the held-out images gives a hexadecimal digit: a hash of the first two together. Those
+two stay first when some images are added or removed. A single image cannot be looked up.
+"""
+
+import hashlib
+from heapq import nsmallest
+from typing import Any
+
+from packlight.data.fingerprint import digests_of
+from packlight.data.samples import Samples
+from packlight.data.splitting import DEFAULT_HOLDOUT, HELD_OUT, HoldOut, Splits
+
+ENTRY = "hold_out"  # Its name among a task's recorded results.
+_DIGITS, _ENOUGH = 32, 11  # Of unrelated images, so many digits agree twice in a million times.
+
+
+def hold_out_entry(splits: Splits) -> dict[str, Any]:
+    """What a task records of its hold-out. It is empty unless images were held out by content."""
+    if not (splits.holds_out and splits.rule.by_content):
+        return {}
+    rule = {"fraction": splits.rule.fraction or DEFAULT_HOLDOUT, "seed": splits.rule.seed}
+    return {ENTRY: {**rule, "sketch": _sketch(splits["val"])}}
+
+
+def recorded_rule(results: dict[str, Any]) -> HoldOut | None:
+    return HoldOut(results[ENTRY]["fraction"], results[ENTRY]["seed"]) if ENTRY in results else None
+
+
+def is_unseen(splits: Splits, results: dict[str, Any]) -> bool:
+    """Whether these splits validate on the same side of the images as the task with these results did."""
+    if not splits.holds_out or results.get("evaluated_on") != HELD_OUT:
+        return not splits.holds_out and results.get("evaluated_on") != HELD_OUT
+    rule = splits.rule._replace(fraction=splits.rule.fraction or DEFAULT_HOLDOUT)
+    return recorded_rule(results) == (rule if rule.by_content else None)
+
+
+def is_recognised(held: Samples, results: dict[str, Any]) -> bool:
+    """Whether these are mostly the images that were held out from the task with these results."""
+    pairs = zip(_sketch(held), results[ENTRY]["sketch"], strict=True)
+    return bool(len(held)) and sum(ours == theirs for ours, theirs in pairs) >= _ENOUGH
+
+
+def _sketch(samples: Samples) -> str:
+    distinct = set(digests_of(samples))
+    orders = ((hashlib.sha256(bytes([n]) + digest).digest() for digest in distinct) for n in range(_DIGITS))
+    return "".join(hashlib.sha256(b"".join(nsmallest(2, order))).hexdigest()[0] for order in orders)

@@ -1,0 +1,84 @@
+"""Tasks that share out a backbone, as in the PackNet paper: each trains the free weights, and keeps some."""
+
+from dataclasses import replace
+
+from lightning.pytorch import Callback
+
+from packlight.errors import PacklightError
+from packlight.methods.sequence import SequenceModule
+from packlight.pack.ledger import Ledger
+from packlight.packnet.pruning import first_starved, task_ratios
+from packlight.training.callbacks.packing import GradientMasks
+from packlight.training.callbacks.pruning import Pruning
+from packlight.training.defaults import FROZEN_NORM_SCALE, PRETRAINED_SCALE
+from packlight.training.plan import Plan
+from packlight.training.recipe import in_steps
+from packlight.training.schedule import Phase
+from packlight.training.sequence_settings import PackNetSettings
+
+SHARING = "Its weights are pruned and shared out among the tasks"
+
+
+def plan(settings: PackNetSettings, free: list[int]) -> list[Phase]:
+    """Train, prune and retrain each task that finds weights. `free` counts those of each layer."""
+    ratios, phases = _ratios(settings, free) if free else {}, []
+    for task in settings.tasks:
+        is_frozen = settings.shares_norm(task) or settings.frozen_statistics
+        lr_scale = PRETRAINED_SCALE if settings.pretrained else FROZEN_NORM_SCALE if is_frozen else 1.0
+        if task in ratios:
+            phases += _pruned_phases(settings, task, lr_scale, ratios[task])
+        else:
+            phases.append(settings.whole_phase(task, lr_scale))
+    return phases
+
+
+def _ratios(settings: PackNetSettings, free: list[int]) -> dict[str, float]:
+    tasks = settings.tasks
+    ratios = task_ratios(settings.prune_ratio, len(tasks), settings.reserve)
+    starved = first_starved(
+        settings.origin.free if settings.origin and settings.adds_to_pack else free, ratios
+    )
+    if starved is not None and settings.adapter != "mask":
+        raise PacklightError(
+            f"no free weights are left for task {tasks[starved]!r}. Give the tasks before it a higher "
+            "prune_ratio, set it to null for equal shares, or set --model.masks true."
+        )
+    return dict(zip(tasks[:starved], ratios, strict=False))
+
+
+def _pruned_phases(settings: PackNetSettings, task: str, lr_scale: float, ratio: float) -> list[Phase]:
+    """Training, and retraining after the task has been pruned by `ratio`. They share `steps`."""
+    steps = 0 if settings.fixed_retraining else settings.steps
+    train = settings.train_phase(task, lr_scale, **(in_steps(steps - steps // 3) if steps else {}))
+    retrain = settings.recipe.phase(
+        settings.tasks,
+        task,
+        "retrain",
+        lr_scale / 2,
+        **settings.retraining(train),
+        lr=train.lr / 2 if settings.retrain_lr is None else settings.retrain_lr,
+        schedule=settings.retrain_schedule or train.schedule,
+        optimizer=train.optimizer,
+        optimizer_args=train.optimizer_args,
+    )
+    return [train, replace(retrain, prune=ratio)]
+
+
+def owning_tasks(plan: Plan) -> set[str]:
+    """The tasks that get weights of their own."""
+    return {phase.task for phase in plan.phases if phase.name == "retrain"}
+
+
+def callbacks(module: SequenceModule, ledger: Ledger) -> list[Callback]:
+    plan, owning = module.run_plan, owning_tasks(module.run_plan)
+    pruning = Pruning(
+        ledger,
+        module.progress,
+        module.record,
+        owning=owning,
+        steps=plan.prune_steps or 1,
+        budget=plan.accuracy_budget,
+        top1=module.scorer.top1,
+        recalibrate=module.recalibration.recalibrate,
+    )
+    return [pruning, GradientMasks(ledger, module.progress, owning)]

@@ -1,0 +1,54 @@
+"""Which changes to its images a resumed run accepts."""
+
+import logging
+from collections.abc import Collection
+from typing import Any
+
+from packlight.data.opened import Task
+from packlight.errors import listing, require
+
+log = logging.getLogger(__name__)
+
+
+class Fingerprints:
+    """Hashes of each task's images: `whole` with those that it is validated on, and `training` without."""
+
+    def __init__(self) -> None:
+        self.whole: dict[str, str] = {}
+        self.training: dict[str, str] = {}
+        self.changed: set[str] = (
+            set()
+        )  # Sealed tasks that keep their recorded scores, for lack of the images.
+
+    def measure(self, tasks: dict[str, Task]) -> None:
+        self.whole.update({name: task.fingerprint for name, task in tasks.items()})
+        self.training.update({name: task.training_fingerprint for name, task in tasks.items()})
+
+    def saved(self) -> dict[str, Any]:
+        return {"fingerprints": self.whole, "training_fingerprints": self.training}
+
+    def check(self, saved: dict[str, Any], sealed: Collection[str], validation_decides: bool) -> None:
+        """Refuse other images for a task that still depends on them. A `sealed` one does not."""
+        before, training = saved.get("fingerprints") or {}, saved.get("training_fingerprints") or {}
+        changed = [task for task, found in before.items() if self.whole.get(task) != found]
+        refused = [
+            task
+            for task in changed
+            if task not in sealed and (validation_decides or self.training.get(task) != training.get(task))
+        ]
+        require(
+            not refused,
+            f"the images or labels of task {listing(refused)} have changed since this checkpoint. "
+            "Put them back to resume, or start a new run on the new ones.",
+        )
+        if kept := [task for task in changed if task in sealed and task not in self.changed]:
+            log.warning(
+                "The images of task %s have changed. It is finished, and keeps its scores.", listing(kept)
+            )
+            self.changed.update(kept)
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """Take the checkpoint's hashes for each task that has none, or has changed since it ended."""
+        for own, key in ((self.whole, "fingerprints"), (self.training, "training_fingerprints")):
+            stored = saved.get(key) or {}
+            own.update({task: stored[task] for task in stored if task not in own or task in self.changed})
