@@ -31,7 +31,7 @@ def test_a_new_task_may_have_another_norm_and_size(first, then):
     old = fit("old", {"model.norm": first, "data.tasks": TASKS[:2]})
     new = fit("new", {**LATER, "model.norm": then, "data.image_size": 12, "data.tasks": TASKS[2:]})
     assert all(torch.equal(logits(old, task), logits(new, task)) for task in "ab")
-    assert bool(pack_of(new).task("c").state) == (then == "per_task")
+    assert bool(pack_of(new).task("c").parts.get("state", {})) == (then == "per_task")
     assert [pack_of(new).preprocess(task).size for task in "abc"] == [8, 8, 12]
 
 

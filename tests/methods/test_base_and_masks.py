@@ -47,7 +47,7 @@ def test_masks_keep_the_published_network_whole(base_run):
     for name, task in found["tasks"].items():
         zeros = sum(int((pack.state(name)[key] == 0).sum()) for key in pack.contents.weights)
         assert task["weights_owned"] == 0 < task["weights_masked"] == zeros
-        assert {key.rpartition(".")[2] for key in pack.task(name).state} == {"weight", "bias"}
+        assert {key.rpartition(".")[2] for key in pack.task(name).parts.get("state", {})} == {"weight", "bias"}
         assert task["top1"] > 0.8
 
 
@@ -106,7 +106,7 @@ def test_masked_tasks_never_change_and_resume_exactly(settings):
     settings = {**settings, **QUICK_MASKS, **WITNESS, "model.mask_lr": 0.4}
     whole = fit("whole", settings)
     assert unchanged(whole) == [True] * 3
-    assert all(pack_of(whole).task(task).masks for task in "bc")
+    assert all(pack_of(whole).task(task).parts["mask"] for task in "bc")
     # One stop within the second task, and one at its end.
     end = 2 * results(whole)["epochs"]["planned"] // 3
     fit("stopped", {**settings, "trainer.max_epochs": end - 1})

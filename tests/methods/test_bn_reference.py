@@ -54,7 +54,7 @@ def test_without_normalisation_the_pack_loads_and_percentiles_are_its_own():
         lambda _, __, output: seen.append(output[:, 3].clone())
     )
     with torch.no_grad():
-        network(images_of(select_tasks([TaskSpec(**TASKS[0])], None, None, 0)[0].splits["val"], pack, "a"))
+        network(images_of(select_tasks([TaskSpec(**TASKS[0])], None)[0].splits["val"], pack, "a"))
     logged = [float(last_row(run)[f"p{p}_block2.conv"]) for p in (15, 50, 85)]
     assert logged == pytest.approx(np.percentile(seen[0], [15, 50, 85]), abs=1e-5)
 

@@ -47,7 +47,7 @@ def test_the_base_stays_whole_and_each_task_adds_an_update_of_its_rank(low_rank_
     assert unchanged(low_rank_run) == [True] * 3
     for name, task in results(low_rank_run)["tasks"].items():
         assert (task["adapter"], task["rank"], ranks(low_rank_run, name)) == ("lowrank", 3, {3})
-        assert {key.rpartition(".")[2] for key in pack.task(name).state} == {"weight", "bias"}
+        assert {key.rpartition(".")[2] for key in pack.task(name).parts.get("state", {})} == {"weight", "bias"}
         assert task["top1"] > 0.8
 
 
@@ -70,7 +70,7 @@ def test_tasks_never_change_and_resume_exactly(settings):
     settings = {**ON_A_BASE, **WITNESS, **settings, "data.tasks": TASKS[:2]}
     whole = fit("whole", settings)
     assert unchanged(whole) == [True] * 2
-    assert all(pack_of(whole).task(task).factors for task in "ab")
+    assert all(pack_of(whole).task(task).parts["lowrank"] for task in "ab")
     fit("stopped", {**settings, "trainer.max_epochs": 2})
     assert cli("fit", "--ckpt_path", "stopped/last.ckpt", "--trainer.max_epochs", 3) == 0
     assert cli("fit", "--ckpt_path", "stopped/last.ckpt") == 0
@@ -163,8 +163,8 @@ def test_a_transformer_gets_factors_in_its_attention_and_shares_its_position_tab
     vit = {"model.backbone": f"{__name__}.published_vit", "data.image_size": 32, "data.tasks": TASKS[:1]}
     run = fit("run", {**ON_A_BASE, **WITNESS, **vit})
     task = pack_of(run).task("a")
-    assert {"blocks.0.attn.qkv.weight/up", "blocks.0.attn.proj.weight/up"} <= task.factors.keys()
-    assert "pos_embed" not in task.state
+    assert {"blocks.0.attn.qkv.weight/up", "blocks.0.attn.proj.weight/up"} <= task.parts["lowrank"].keys()
+    assert "pos_embed" not in task.parts["state"]
     assert unchanged(run, size=32) == [True]
 
 

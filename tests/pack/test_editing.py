@@ -88,7 +88,7 @@ def test_a_removed_task_leaves_nothing_of_its_own(kind):
     pack.without("täsk 2").save("rest")
     before, after = Path("pack").read_bytes(), Path("rest").read_bytes()
     own = [json.dumps(json.dumps(gone.name))[3:-3].encode(), b"class 3", gone.seal.encode()]
-    own += [raw_bytes(t).tobytes() for part in (gone.head, gone.state) for t in part.values()]
+    own += [raw_bytes(t).tobytes() for part in (gone.head, gone.parts["state"]) for t in part.values()]
     assert [trace in before for trace in own] == [True] * len(own)
     assert [trace in after for trace in own] == [False] * len(own)
     for key, owners in pack.contents.owners.items():
@@ -100,7 +100,7 @@ def test_a_task_without_its_base_is_small_and_says_what_it_needs(capsys):
     assert cli("extract", "pack", "--task", "täsk 1", "--without-base", "--out", "one") == 0
     task = load_pack("pack").task("täsk 1")
     assert Path("one").stat().st_size < 3000 + sum(
-        t.nbytes for t in (*task.head.values(), *task.state.values())
+        t.nbytes for t in (*task.head.values(), *task.parts["state"].values())
     )
     assert cli("inspect", "one") == 0
     assert "The base is left out" in capsys.readouterr().out

@@ -57,6 +57,6 @@ def test_learning_rates_follow_torchs_schedulers(name, oracle):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.3)
     scheduler, phase = oracle(optimizer), Phase("a", "train", 12, 0.3, name, step_epochs=5)
     for epoch in range(12):
-        assert phase.lr_at(epoch) == pytest.approx(scheduler.get_last_lr()[0])
+        assert phase.lr * phase.decay_at(epoch) == pytest.approx(scheduler.get_last_lr()[0])
         optimizer.step()
         scheduler.step()

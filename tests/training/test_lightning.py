@@ -99,7 +99,7 @@ OTHER = {"name": "c", "source": "digits", "classes": ["7", "5"]}
 
 @torch.no_grad()
 def on_other_images(run):
-    samples = select_tasks([TaskSpec(**OTHER)], None, None, 0)[0].splits["test"]
+    samples = select_tasks([TaskSpec(**OTHER)], None)[0].splits["test"]
     return pack_of(run).network("c")(images_of(samples, pack_of(run), "c")), torch.tensor([2, 0])[
         samples.labels
     ]

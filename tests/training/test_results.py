@@ -14,7 +14,7 @@ from packlight.data.tasks import TaskSpec, select_tasks
 
 @torch.no_grad()
 def scored_by_sklearn(run, spec, k):
-    pack, samples = pack_of(run), select_tasks([TaskSpec(**spec)], None, None, 0)[0].splits["val"]
+    pack, samples = pack_of(run), select_tasks([TaskSpec(**spec)], None)[0].splits["val"]
     scores = pack.network(spec["name"])(images_of(samples, pack, spec["name"]))
     return top_k_accuracy_score(samples.labels, scores, k=k), len(samples)
 
@@ -73,7 +73,7 @@ def test_a_task_with_few_images_is_not_sealed_with_stale_statistics():
     write_images("images", "xyz")
     few = {"data.tasks": [{"name": "t", "root": "images"}], "model.epochs": 4}
     pack = pack_of(fit("run", few))
-    samples = select_tasks([TaskSpec("t", root="images")], None, None, 0)[0].splits["train"]
+    samples = select_tasks([TaskSpec("t", root="images")], None)[0].splits["train"]
     network = pack.network("t")
     variance, mean = torch.var_mean(
         network.backbone.block1.conv(network.standardise(images_of(samples, pack, "t"))), (0, 2, 3)
