@@ -3,6 +3,8 @@
 import io
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -78,11 +80,27 @@ def open_image(item: Item, side: int | None = None) -> Image.Image:
         item = as_pixels(item.read(item.index))
     if isinstance(item, np.ndarray):
         return Image.fromarray(item).convert("RGB")
+    with _opened(item) as image:
+        return _as_rgb(ImageOps.exif_transpose(_wanted_part(image, item, side)))
+
+
+def pixel_count(item: Item) -> int:
+    """Return an image's width times its height. Of a file, only the header is read."""
+    if isinstance(item, Held | np.ndarray):
+        return math.prod(open_image(item).size)
+    with _opened(item) as image:
+        return image.width * image.height
+
+
+@contextmanager
+def _opened(item: str | Region | _Bytes) -> Iterator[Image.Image]:
+    """Read a file's header. Any failure, here or while it is decoded, becomes an `UnreadableImageError`."""
     try:
         with Image.open(item, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            return _as_rgb(ImageOps.exif_transpose(_wanted_part(image, item, side)))
+            yield image
+            return
     except Image.DecompressionBombError:
         reason = f"it has more than the limit of {MAX_PIXELS:,} pixels"
     except UnidentifiedImageError:
