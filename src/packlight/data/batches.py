@@ -90,7 +90,7 @@ class _Part:
         store, drawn = (larger and self.store.larger) or self.store, self.store.preprocess
         size, random = store.preprocess.size, generator(*self.key)
         if "resized_crop" in self.augment:
-            images = (open_image(item, 2 * size) for item in store.samples.items[self.indices.numpy()])
+            images = (open_image(item, 2 * size, drawn) for item in store.samples.items[self.indices.numpy()])
             pixels = torch.from_numpy(
                 np.stack([random_resized_crop(image, size, random, filter_of(drawn)) for image in images])
             )

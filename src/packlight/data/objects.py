@@ -14,7 +14,7 @@ from packlight.data.layouts.label_text import SEVERAL
 from packlight.data.samples import Samples, Source
 from packlight.errors import PacklightError, listing, require
 from packlight.images.arrays import Held
-from packlight.images.decoding import as_pixels
+from packlight.images.decoding import as_pixels, opened
 from packlight.images.listing import composed
 from packlight.seeds import seeded_everywhere
 
@@ -154,8 +154,13 @@ def _samples(reader: _Reader) -> tuple[list[Any], list[Any]]:
 
 
 def _digest(image: Any) -> bytes:
+    """Hash the pixels as stored checkpoints do, and the low bytes too if the image lies in those."""
     pixels = as_pixels(image)
-    return hashlib.sha256(ascii(pixels.shape).encode() + pixels.tobytes()).digest()
+    digest = hashlib.sha256(ascii(pixels.shape).encode() + pixels.tobytes())
+    with opened(image) as (decoded, deep):
+        if deep and deep.apparent_bits < 16:
+            digest.update(deep.samples((0, 0, *decoded.size)).tobytes())
+    return digest.digest()
 
 
 def _plain(label: Any) -> int | str | None:

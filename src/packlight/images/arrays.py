@@ -1,11 +1,10 @@
-"""Images that Python holds: arrays, tensors and PIL images."""
+"""Images that Python holds: arrays, tensors and the samples of a data set."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from PIL import Image
 from torch import Tensor
 
 from packlight.errors import PacklightError, require
@@ -26,10 +25,11 @@ class Held:
         return f"sample {self.index}"
 
 
-def as_image(given: Any) -> Image.Image:
-    """From H x W, H x W x C or C x H x W: integers from 0 to 255, or floats from 0 to 1."""
-    if isinstance(given, Image.Image):
-        return given
+def as_array(given: Any) -> np.ndarray:
+    """Return uint8 or uint16, H x W or H x W x C, for an array or a tensor that may also be C x H x W.
+
+    Other integers must be from 0 to 255, and floats from 0 to 1.
+    """
     is_tensor = isinstance(given, Tensor)
     if is_tensor:
         given = (given.cpu().double() if given.is_floating_point() else given).numpy(force=True)
@@ -51,5 +51,4 @@ def as_image(given: Any) -> Image.Image:
             "to 1, without Normalize: packlight standardises them itself.",
         )
         values = np.rint(values * (255 / top)).astype(np.uint8)
-    values = (values >> 8).astype(np.uint8) if values.dtype == np.uint16 else values
-    return Image.fromarray(values[..., 0] if values.shape[2:] == (1,) else values)
+    return values[..., 0] if values.shape[2:] == (1,) else values

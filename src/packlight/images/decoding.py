@@ -3,18 +3,30 @@
 import io
 import math
 import os
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from pi_heif import register_heif_opener
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from packlight.errors import PacklightError, require
-from packlight.images.arrays import Held, as_image
+from packlight.images.arrays import Held, as_array
+from packlight.images.colour import as_rgb
+from packlight.images.depth import (
+    Box,
+    DeepImage,
+    TooDeepError,
+    deep_array,
+    deep_image,
+    is_deep,
+    is_deep_grey,
+    strips,
+)
 from packlight.networks.classifier import Preprocess
 
 register_heif_opener()
@@ -22,12 +34,17 @@ Image.init()
 # Pillow hands EPS to another program, and knows the others by their headers without decoding them.
 FORMATS = tuple(name for name in Image.ID if name not in ("EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"))
 _WITH_SIGNATURE = tuple(name for name in FORMATS if Image.OPEN[name][1])
-MAX_PIXELS = 120_000_000
+MAX_PIXELS, MAX_SIDE = 120_000_000, 100_000
+_LARGE, _REDUCED = 25_000_000, 4_000_000  # Above the first count of pixels, an image shrinks to the second.
 _LEAST_DRAFT = 256
 
 
 class UnreadableImageError(PacklightError):
     """A file that should be an image and cannot be decoded."""
+
+
+class OutOfRangeError(UnreadableImageError):
+    """A sound image whose values exceed the depth of one task. Another task may take it."""
 
 
 @dataclass(frozen=True)
@@ -49,14 +66,14 @@ class _Bytes(io.BytesIO):
         return "the given bytes"
 
 
-Item = str | Region | np.ndarray | _Bytes | Held
+Item = str | Region | np.ndarray | _Bytes | Held | Image.Image
 Given = str | os.PathLike[str] | bytes | Image.Image
 
 
 def as_item(image: Given) -> Item:
     """What `open_image` takes, from what a caller has."""
     if isinstance(image, Image.Image):
-        return as_pixels(image)
+        return image
     require(
         isinstance(image, str | os.PathLike | bytes),
         f"an image is a path, a file's bytes or a PIL image, not {type(image).__name__}.",
@@ -65,55 +82,108 @@ def as_item(image: Given) -> Item:
 
 
 def as_pixels(image: Any) -> np.ndarray:
-    """uint8 H x W x 3, upright, from a PIL image, an array, a tensor or the bytes of a file."""
-    if isinstance(image, bytes):
-        return np.asarray(open_image(_Bytes(image)))
-    return np.asarray(_as_rgb(ImageOps.exif_transpose(as_image(image))))
+    """Return upright uint8 H x W x 3 for any image that Python holds, whatever its metadata says."""
+    return np.asarray(open_image(image, preprocess=Preprocess(1, 1)))
 
 
-def open_image(item: Item, side: int | None = None) -> Image.Image:
-    """An upright 8-bit RGB image from a path or a uint8 array. The content decides the format.
+def open_image(item: Item, side: int | None = None, preprocess: Preprocess | None = None) -> Image.Image:
+    """Return an upright 8-bit RGB image. The content of a file decides its format.
 
-    If it is going to be scaled to `side` pixels, a large JPEG is decoded at a half to an eighth of its size.
+    If it is going to be scaled to `side` pixels, a large image is reduced while it is decoded. Without a
+    task's `preprocess`, it is decoded as for a new task of 8-bit images.
     """
-    if isinstance(item, Held):
-        item = as_pixels(item.read(item.index))
-    if isinstance(item, np.ndarray):
-        return Image.fromarray(item).convert("RGB")
-    with _opened(item) as image:
-        return _as_rgb(ImageOps.exif_transpose(_wanted_part(image, item, side)))
+    if isinstance(item, np.ndarray) and item.dtype == np.uint8:
+        return Image.fromarray(as_array(item)).convert("RGB")
+    follows = preprocess is None or preprocess.follow_metadata
+    least = side and max(2 * side, _LEAST_DRAFT)  # Twice, so that the task's own filter decides the result.
+    with opened(item, follows) as (image, deep):
+        box = _load(image, item, least)
+        bits = deep.bits_for(preprocess and preprocess.bits) if deep and follows else 16
+        profile = image.info.get("icc_profile") if follows else None
+        width, height = box[2] - box[0], box[3] - box[1]
+        factor = 1
+        if least and width * height > _LARGE:
+            factor = min(math.isqrt(width * height // _REDUCED), max(min(width, height) // least, 1))
+        result = Image.new("RGB", (math.ceil(width / factor), math.ceil(height / factor)))
+        for strip in strips(box, factor):  # Each conversion is a copy, so none is of the whole image.
+            part = as_rgb(deep.eight_bits(strip, bits) if deep else image.crop(strip), profile)
+            result.paste(part.reduce(factor) if factor > 1 else part, (0, (strip[1] - box[1]) // factor))
+        if orientation := image.getexif().get(ExifTags.Base.Orientation):
+            result.getexif()[ExifTags.Base.Orientation] = orientation
+            ImageOps.exif_transpose(result, in_place=True)
+        return result
 
 
 def pixel_count(item: Item) -> int:
     """Return an image's width times its height. Of a file, only the header is read."""
-    if isinstance(item, Held | np.ndarray):
-        return math.prod(open_image(item).size)
-    with _opened(item) as image:
+    with opened(item, follow_metadata=False) as (image, _):
         return image.width * image.height
 
 
 @contextmanager
-def _opened(item: str | Region | _Bytes) -> Iterator[Image.Image]:
-    """Read a file's header. Any failure, here or while it is decoded, becomes an `UnreadableImageError`."""
+def opened(item: Item, follow_metadata: bool = True) -> Iterator[tuple[Image.Image, DeepImage | None]]:
+    """Open an image, with its 16-bit samples if it has any. Its pixels are decoded when they are used.
+
+    Any failure, here or in the body, becomes an `UnreadableImageError`.
+    """
+    source = _source(item.read(item.index) if isinstance(item, Held) else item)
+    kind = UnreadableImageError
     try:
-        with Image.open(item, formats=FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
+        with ExitStack() as stack:
+            file, deep = None, None
+            if isinstance(source, np.ndarray):
+                deep = deep_array(source) if source.dtype == np.uint16 else None
+                image = deep.image if deep else Image.fromarray(source)
+            elif isinstance(source, Image.Image):
+                image = source
+            else:
+                # Given a path, Pillow maps the file into memory, and scrambles a TIFF that is turned.
+                file = source if isinstance(source, _Bytes) else stack.enter_context(_regular_file(source))
+                image = stack.enter_context(Image.open(file, formats=FORMATS))
+                if image.width * image.height > MAX_PIXELS:
+                    raise Image.DecompressionBombError
+                if max(image.size) > MAX_SIDE:
+                    raise ValueError(f"one side is longer than the limit of {MAX_SIDE:,} pixels")
+            if follow_metadata:
+                yield image, deep or deep_image(image, file)
+            else:
+                yield image, DeepImage(image) if is_deep_grey(image) else None
             return
     except Image.DecompressionBombError:
         reason = f"it has more than the limit of {MAX_PIXELS:,} pixels"
     except UnidentifiedImageError:
         reason = "it is not a JPEG, a PNG or any other image that Pillow decodes"
+    except TooDeepError as error:
+        kind, reason = OutOfRangeError, str(error)
     except Exception as error:  # Pillow's decoders raise many kinds on damaged data.
         reason = getattr(error, "strerror", None) or str(error)
-    raise UnreadableImageError(f"cannot read {item}: {reason}")
+    name = item if isinstance(item, str | os.PathLike | _Bytes | Held) else "the given image"
+    raise kind(f"cannot read {name}: {reason}")
+
+
+def _source(given: Any) -> str | os.PathLike[str] | _Bytes | np.ndarray | Image.Image:
+    """A PIL image that is still undecoded is read from its file, if Pillow alone might lose something."""
+    is_undecoded = isinstance(given, ImageFile.ImageFile) and given.tile and given.fp and not given.tell()
+    if is_undecoded and (given.format == "TIFF" or is_deep(given)):
+        given.fp.seek(0)
+        return os.fsdecode(given.filename) or _Bytes(given.fp.read())
+    if isinstance(given, str | os.PathLike | _Bytes | Image.Image):
+        return given
+    return _Bytes(given) if isinstance(given, bytes) else as_array(given)
+
+
+def _regular_file(path: str | os.PathLike[str]) -> IO[bytes]:
+    """Reading a pipe or a device could wait for ever."""
+    if not stat.S_ISREG(Path(path).stat().st_mode):
+        raise ValueError("it is a folder, a pipe or a device, and not a file")
+    return Path(path).open("rb")
 
 
 def has_image_header(path: Path) -> bool:
     """Whether a file with an unfamiliar extension starts as an image does."""
     try:
-        Image.open(path, formats=_WITH_SIGNATURE).close()
+        with _regular_file(path) as file:
+            Image.open(file, formats=_WITH_SIGNATURE)
     except Image.DecompressionBombError:
         return True
     except Exception:  # Any decoder may stumble over a file that only starts like its own.
@@ -123,7 +193,7 @@ def has_image_header(path: Path) -> bool:
 
 def square_pixels(item: Item, preprocess: Preprocess) -> np.ndarray:
     """uint8 `resize` x `resize` x 3: the image before it is cropped, at random or in the centre."""
-    image, side = open_image(item, preprocess.resize), (preprocess.resize, preprocess.resize)
+    image, side = open_image(item, preprocess.resize, preprocess), (preprocess.resize, preprocess.resize)
     if preprocess.torchvision_crop:
         return _around_centre_crop(image, preprocess)
     scale = ImageOps.fit if preprocess.keep_aspect else Image.Image.resize
@@ -145,27 +215,15 @@ def filter_of(preprocess: Preprocess) -> Image.Resampling:
     return Image.Resampling[preprocess.interpolation.upper()]
 
 
-def _wanted_part(image: Image.Image, item: Item, side: int | None) -> Image.Image:
+def _load(image: Image.Image, item: Item, least: int | None) -> Box:
+    """Decode an image, a JPEG file at a size down to `least`, and return the part of it that is wanted."""
     width, height = image.size
     left, top, right, bottom = item.box if isinstance(item, Region) else (0, 0, width, height)
     left, top, right, bottom = max(left, 0), max(top, 0), min(right, width), min(bottom, height)
     if (shortest := min(right - left, bottom - top)) < 1:
         raise ValueError("its bounding box lies outside it")
-    # Twice the side, so that the task's own filter still decides the result.
-    if side and (scale := max(2 * side, _LEAST_DRAFT) / shortest) < 1:
+    if least and (scale := least / shortest) < 1 and not isinstance(item, Held | Image.Image):
         image.draft(None, (math.ceil(width * scale), math.ceil(height * scale)))
-    if not isinstance(item, Region):
-        return image
+    image.load()
     across, down = image.width / width, image.height / height
-    return image.crop((left * across, top * down, right * across, bottom * down))
-
-
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16") or image.mode in ("I", "F"):
-        values = np.asarray(image)
-        if image.mode == "F" or values.min() < 0 or values.max() > 0xFFFF:
-            raise ValueError("its 32-bit pixels have no fixed range; save it with 8 or 16 bits")
-        image = Image.fromarray((values >> 8).astype(np.uint8))  # `convert` would saturate at 255.
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return round(left * across), round(top * down), round(right * across), round(bottom * down)

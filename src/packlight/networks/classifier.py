@@ -9,7 +9,12 @@ from torch import Tensor, nn
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
-_UNSAID = [("interpolation", "bilinear"), ("torchvision_crop", False)]
+_UNSAID = [
+    ("interpolation", "bilinear"),
+    ("torchvision_crop", False),
+    ("follow_metadata", False),
+    ("bits", None),
+]
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,10 @@ class Preprocess:
 
     It is scaled to a square of side `resize` (with `keep_aspect`, its central square is) by the Pillow filter
     `interpolation`. The central `size` pixels are kept. RGB in [0, 1] is standardised by `mean` and `std`.
+
+    With `follow_metadata`, a file's colour profile, declared depth and WhiteIsZero apply. A 16-bit image that
+    declares no depth then has `bits`, or with None the depth of its own values. Without `follow_metadata`,
+    as in tasks of formats before 5, every 16-bit image is scaled from 65,535.
     """
 
     size: int
@@ -27,6 +36,8 @@ class Preprocess:
     std: tuple[float, ...] = IMAGENET_STD
     interpolation: str = "bilinear"
     torchvision_crop: bool = False  # With `keep_aspect`: round as torchvision's Resize and CenterCrop do.
+    follow_metadata: bool = False
+    bits: int | None = None
 
     @property
     def image_bytes(self) -> int:
@@ -38,7 +49,7 @@ class Preprocess:
         return replace(self, size=size, resize=round(self.resize * size / self.size))
 
     def to_dict(self) -> dict[str, Any]:
-        """As packs and checkpoints hold it. The defaults of format 4's fields go unsaid, as before it."""
+        """As packs and checkpoints hold it. Later fields go unsaid at their defaults, so old seals hold."""
         return {key: value for key, value in asdict(self).items() if (key, value) not in _UNSAID}
 
     @classmethod
