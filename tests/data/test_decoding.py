@@ -138,10 +138,18 @@ def test_an_alpha_channel_may_have_the_depth_of_the_colours():
     assert (decoded(png(np.dstack([COLOUR, np.full((32, 32), 255)]))) == COLOUR).all()
 
 
-def test_compressed_colour_planes_are_right_or_refused():
-    assert (decoded(tiff(deepened(COLOUR, 16), deflate=True, planar=True)) == COLOUR).all()
-    with pytest.raises(UnreadableImageError, match="colour planes"):
-        decoded(tiff(deepened(COLOUR, 12), deflate=True, planar=True))
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda values: tiff(values, deflate=True, planar=True),
+        lambda values: tiff(np.dstack([values, np.full((32, 32), 65535)]), tags={338: [1]}),
+    ],
+    ids=["compressed planes", "premultiplied"],
+)
+def test_colours_whose_low_bits_cannot_be_read_are_right_or_refused(write):
+    assert (decoded(write(deepened(COLOUR, 16))) == COLOUR).all()
+    with pytest.raises(UnreadableImageError, match="without its low bits"):
+        decoded(write(deepened(COLOUR, 12)))
 
 
 def test_values_above_the_task_s_depth_are_refused_but_for_a_hot_pixel():

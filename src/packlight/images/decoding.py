@@ -98,7 +98,7 @@ def open_image(item: Item, side: int | None = None, preprocess: Preprocess | Non
     least = side and max(2 * side, _LEAST_DRAFT)  # Twice, so that the task's own filter decides the result.
     with opened(item, follows) as (image, deep):
         box = _load(image, item, least)
-        bits = deep.bits_for(preprocess and preprocess.bits) if deep and follows else 16
+        bits = deep.bits_for(preprocess.bits if preprocess else None) if deep and follows else 16
         profile = image.info.get("icc_profile") if follows else None
         width, height = box[2] - box[0], box[3] - box[1]
         factor = 1

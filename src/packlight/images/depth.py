@@ -40,7 +40,7 @@ class DeepImage:
 
     def samples(self, box: Box) -> np.ndarray:
         """Return uint16 H x W x C."""
-        values = np.atleast_3d(self.image.crop(box))
+        values = np.atleast_3d(np.asarray(self.image.crop(box)))
         if self.low_bytes:
             return values.astype(np.uint16) << 8 | self.low_bytes(box)
         if self.image.mode == "F" or values.min() < 0 or values.max() > 0xFFFF:
@@ -143,8 +143,7 @@ def is_deep(image: Any) -> bool:
         return any(";16" in tile.args for tile in image.tile)
     if image.format == "PPM":
         return image.tile[0].codec_name == "ppm" and _maxval(image) == 0xFFFF
-    tags = getattr(image, "tag_v2", {})  # Premultiplied colours cannot be read a byte at a time.
-    return 16 in tags.get(Tag.BitsPerSample, ()) and tags.get(Tag.ExtraSamples, ())[:1] != (1,)
+    return 16 in getattr(image, "tag_v2", {}).get(Tag.BitsPerSample, ())
 
 
 def _split_bytes(high: Any, low: Any, tags: Any) -> Callable[[Box], np.ndarray]:
@@ -154,9 +153,13 @@ def _split_bytes(high: Any, low: Any, tags: Any) -> Callable[[Box], np.ndarray]:
     elif tags.get(Tag.PlanarConfiguration) == 2 and high.tile[0].codec_name == "raw":
         order = ";16L" if tags.prefix == b"II" else ";16B"  # Pillow would read each plane as 8-bit.
         high.tile = [_with_raw_mode(tile, _raw_mode(tile) + order) for tile in high.tile]
-    elif tags.get(Tag.PlanarConfiguration) == 2:  # Pillow's libtiff reader gives only their high bytes.
+    elif tags.get(Tag.PlanarConfiguration) == 2 or _raw_mode(high.tile[0]).startswith("RGBa"):
+        # Pillow gives only the high bytes of these, which do for an image that uses all 16 bits.
         if max(top for _, top in high.getextrema()[:3]) < 64:
-            raise ValueError("the low bits of its compressed colour planes cannot be read; save it as a PNG")
+            raise ValueError(
+                "it is nearly black without its low bits, which cannot be read from compressed colour planes "
+                "or premultiplied colours; save it as a PNG"
+            )
         return lambda box: np.asarray(high.crop(box))
     if _raw_mode(high.tile[0]) == "LA;16B":  # It has no opposite, so its four bytes are read as they lie.
         low.tile = [_with_raw_mode(high.tile[0], "RGBA")]
