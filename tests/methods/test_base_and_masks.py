@@ -47,7 +47,10 @@ def test_masks_keep_the_published_network_whole(base_run):
     for name, task in found["tasks"].items():
         zeros = sum(int((pack.state(name)[key] == 0).sum()) for key in pack.contents.weights)
         assert task["weights_owned"] == 0 < task["weights_masked"] == zeros
-        assert {key.rpartition(".")[2] for key in pack.task(name).parts.get("state", {})} == {"weight", "bias"}
+        assert {key.rpartition(".")[2] for key in pack.task(name).parts.get("state", {})} == {
+            "weight",
+            "bias",
+        }
         assert task["top1"] > 0.8
 
 

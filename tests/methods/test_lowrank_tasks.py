@@ -47,7 +47,10 @@ def test_the_base_stays_whole_and_each_task_adds_an_update_of_its_rank(low_rank_
     assert unchanged(low_rank_run) == [True] * 3
     for name, task in results(low_rank_run)["tasks"].items():
         assert (task["adapter"], task["rank"], ranks(low_rank_run, name)) == ("lowrank", 3, {3})
-        assert {key.rpartition(".")[2] for key in pack.task(name).parts.get("state", {})} == {"weight", "bias"}
+        assert {key.rpartition(".")[2] for key in pack.task(name).parts.get("state", {})} == {
+            "weight",
+            "bias",
+        }
         assert task["top1"] > 0.8
 
 

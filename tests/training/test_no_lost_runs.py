@@ -6,8 +6,20 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from lightning.pytorch import Trainer
-from support import TASKS, cli, fit, fit_args, pack_bytes, refusal, results, start, write_images
+from lightning.pytorch import Callback, Trainer
+from support import (
+    TASKS,
+    WIDTHS,
+    cli,
+    fit,
+    fit_args,
+    pack_bytes,
+    python_fit,
+    refusal,
+    results,
+    start,
+    write_images,
+)
 
 import packlight
 from packlight.data import fingerprint
@@ -84,3 +96,40 @@ def test_changed_images_are_refused_by_task_and_moved_ones_resume(many, capsys, 
     assert cli("fit", "--ckpt_path", "run/last.ckpt", "--data.root", "copied") == 0
     assert pack_bytes("run") == pack_bytes(whole)
     assert results("run")["fingerprints"] == results(whole)["fingerprints"]
+
+
+def test_from_python_a_second_fit_leaves_a_finished_run_alone():
+    python_fit("run")
+    before = {file: file.read_bytes() for file in Path("run").iterdir() if file.is_file()}
+    shutil.copy("run/last.ckpt", "other.ckpt")
+    for checkpoint in (None, "other.ckpt"):
+        with pytest.raises(packlight.PacklightError, match="already holds a run"):
+            python_fit("run", checkpoint)
+    assert {file: file.read_bytes() for file in before} == before
+
+
+class RemovesAnImage(Callback):
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 4:
+            Path("data/a/val/cat/0.png").unlink(missing_ok=True)
+
+
+@pytest.mark.parametrize(
+    "memory", [{}, {"memory_gb": 0, "disk_gb": 0, "workers": 0}], ids=["memory", "files"]
+)
+def test_an_earlier_tasks_lost_image_costs_the_run_nothing(memory):
+    def run(folder, checkpoint=None, **trainer):
+        module = packlight.PackNetTask(backbone_args={"widths": WIDTHS}, epochs=2, retrain_epochs=1)
+        data = packlight.TaskData(FOLDERS["data.tasks"], root="data", image_size=8, **memory)
+        Trainer(default_root_dir=folder, logger=False, accelerator="cpu", **trainer).fit(
+            module, data, ckpt_path=checkpoint
+        )
+        return pack_bytes(folder)
+
+    for seed, place in enumerate(("a/train", "a/val", "b/train", "b/val")):
+        write_images(f"data/{place}", seed=seed)
+    whole = run("whole")
+    run("resumed", max_epochs=4)
+    assert run("disturbed", callbacks=[RemovesAnImage()]) == whole
+    Path("data/a/train/dog/0.png").unlink()
+    assert run("resumed", "resumed/last.ckpt") == whole

@@ -1,6 +1,6 @@
 """Labelled images for a trained task: one split of a folder, table or archive, matched to its classes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,10 +10,9 @@ from packlight.data.layouts.label_files import LabelFiles
 from packlight.data.layouts.reading import Choices, Label, Reading
 from packlight.data.layouts.splits import has_splits
 from packlight.data.layouts.tree import scan, tidy
-from packlight.errors import PacklightError, listing, require
+from packlight.errors import listing, require
 from packlight.images.listing import composed, is_image, visible_entries
 
-_PREFERRED_SPLITS = ("test", "val", "train")
 _NO_CHOICES = Choices()
 
 
@@ -25,19 +24,25 @@ class Labelled(NamedTuple):
     notes: list[str]
 
 
-def read_labelled(
-    path: Path, classes: Sequence[str], split: str | None = None, choices: Choices = _NO_CHOICES
-) -> Labelled:
-    """The images at `path` in the order of `classes`, as in training. Without `split`: test, else val."""
+def read_splits(
+    path: Path, classes: Sequence[str], choices: Choices
+) -> tuple[dict[str | None, dict[str, str]], list[str]]:
+    """By split, the class of each image at `path` in the order of `classes`, and the reader's notes."""
     known = {composed(name): name for name in classes}
     reading = _read(path, choices, known)
-    present = [one for one in _PREFERRED_SPLITS if one in reading.splits]
+    names = {label.name: label.name for label in reading.labels.values() if label.name not in known}
+    require(reading.labels, f"{path} has no labelled images. {EXPECTED}")
+    splits = {split: _matched(path, reading, split, known | names).labels for split in reading.splits}
+    return splits, reading.notes
+
+
+def require_known(path: Path, names: Iterable[str], classes: Collection[str]) -> None:
+    unknown = [name for name in dict.fromkeys(names) if name not in classes]
     require(
-        split is None or split in present,
-        f"{path} has no {split} split. "
-        + (f"It has {listing(present)}." if present else "Leave out --split to score all of it."),
+        not unknown,
+        f"{path} has images of {listing(unknown)}, and the task has no such class. "
+        f"Its classes are {listing(classes, 20)}.",
     )
-    return _matched(path, reading, split or next(iter(present), None), known)
 
 
 def read_training_images(path: Path, classes: Sequence[str] | None, choices: Choices) -> Labelled:
@@ -65,11 +70,7 @@ def _read(path: Path, choices: Choices, known: Collection[str] | None) -> Readin
 
 def _matched(path: Path, reading: Reading, split: str | None, known: dict[str, str]) -> Labelled:
     files = reading.by_class(split)
-    if unknown := [name for name in files if name not in known]:
-        raise PacklightError(
-            f"{path} has images of {listing(unknown)}, and the task has no such class. "
-            f"Its classes are {listing(known.values(), 20)}."
-        )
+    require_known(path, (known.get(name, name) for name in files), known.values())
     require(files, f"{path} has no labelled images. {EXPECTED}")
     given = path if path.is_dir() else path.parent
     home = tidy(given)

@@ -5,6 +5,7 @@ two stay first when some images are added or removed. A single image cannot be l
 """
 
 import hashlib
+from collections.abc import Mapping
 from heapq import nsmallest
 from typing import Any
 
@@ -24,11 +25,11 @@ def hold_out_entry(splits: Splits) -> dict[str, Any]:
     return {ENTRY: {**rule, "sketch": _sketch(splits["val"])}}
 
 
-def recorded_rule(results: dict[str, Any]) -> HoldOut | None:
+def recorded_rule(results: Mapping[str, Any]) -> HoldOut | None:
     return HoldOut(results[ENTRY]["fraction"], results[ENTRY]["seed"]) if ENTRY in results else None
 
 
-def is_unseen(splits: Splits, results: dict[str, Any]) -> bool:
+def is_unseen(splits: Splits, results: Mapping[str, Any]) -> bool:
     """Whether these splits validate on the same side of the images as the task with these results did."""
     if not splits.holds_out or results.get("evaluated_on") != HELD_OUT:
         return not splits.holds_out and results.get("evaluated_on") != HELD_OUT
@@ -36,7 +37,7 @@ def is_unseen(splits: Splits, results: dict[str, Any]) -> bool:
     return recorded_rule(results) == (rule if rule.by_content else None)
 
 
-def is_recognised(held: Samples, results: dict[str, Any]) -> bool:
+def is_recognised(held: Samples, results: Mapping[str, Any]) -> bool:
     """Whether these are mostly the images that were held out from the task with these results."""
     pairs = zip(_sketch(held), results[ENTRY]["sketch"], strict=True)
     return bool(len(held)) and sum(ours == theirs for ours, theirs in pairs) >= _ENOUGH

@@ -28,7 +28,7 @@ from packlight.training.multihead import Multihead
 from packlight.training.part import Part
 from packlight.training.permission import check_stored_code
 from packlight.training.plan import Plan
-from packlight.training.planning import make_plan, task_input, usual_input, with_steps
+from packlight.training.planning import make_plan, new_task_input, task_input, usual_input, with_steps
 from packlight.training.resuming import amended, mismatch
 from packlight.training.schedule import Progress, Schedule
 from packlight.training.scoring import Scorer
@@ -57,8 +57,9 @@ class Assembly(Method):
         self._build_network(context, training)
         if stored is None:
             assert data
-            usual = {task.name: usual_input(task, self.settings, self.preprocess) for task in selected}
-            tasks = {task.name: task_input(task, data, usual[task.name]) for task in selected}
+            tasks = {
+                task.name: new_task_input(task, data, self.settings, self.preprocess) for task in selected
+            }
             return with_steps(self._planned(tasks, training), context)
         tasks = self._resumed_tasks(stored.plan, data, selected) if data else dict(stored.plan.tasks)
         plan = self._followed(stored, context, tasks)

@@ -1,4 +1,4 @@
-"""From the settings and a summary of the data to a run's plan. Nothing here has a side effect."""
+"""From the settings and a summary of the data to a run's plan."""
 
 import math
 from dataclasses import replace
@@ -7,6 +7,7 @@ from packlight.data.batches import batches_per_pass
 from packlight.data.datamodule import BATCH_SIZE, TaskData, TaskInfo, as_steps
 from packlight.data.tasks import Selection
 from packlight.errors import require
+from packlight.images.survey import preprocess_for
 from packlight.networks.classifier import Preprocess
 from packlight.training.plan import Plan, TaskPlan
 from packlight.training.schedule import Phase
@@ -27,6 +28,13 @@ def usual_input(task: Selection, settings: Settings, preprocess: Preprocess) -> 
     return TaskInfo(
         task.classes, preprocess, batch_size, ["crop", "flip"] if task.found.mirrorable else ["crop"]
     )
+
+
+def new_task_input(task: Selection, data: TaskData, settings: Settings, preprocess: Preprocess) -> TaskInfo:
+    """The input of a task that has not been planned before. It looks at the images for their bit depth."""
+    info = task_input(task, data, usual_input(task, settings, preprocess))
+    images = {split: own.items for split, own in task.splits.images.items()}
+    return replace(info, preprocess=preprocess_for(task.name, images, info.preprocess))
 
 
 def task_input(task: Selection, data: TaskData, usual: TaskInfo) -> TaskInfo:

@@ -69,7 +69,9 @@ class Saving(Assembly):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         trainer = self._trainer
         folder = Path(str(trainer.ckpt_path)).parent if trainer else Path()
-        saved = move_data_to_device(saved_state(checkpoint, folder), "cpu")
+        if isinstance(checkpoint.get("packlight"), dict):
+            checkpoint["packlight"] = move_data_to_device(checkpoint["packlight"], "cpu")
+        saved = saved_state(checkpoint, folder)
         resuming = trainer is not None and trainer.state.fn == "fit"
         followed = [self.run_plan, self._stored and self._stored.plan] if self._built_for else []
         self.expect_checkpoint(saved)
