@@ -1,3 +1,4 @@
+import itertools
 import json
 import pickle
 import random
@@ -115,6 +116,65 @@ def test_an_open_pack_outlives_its_file_and_can_be_pickled():
     random_pack(PACK, seed=1, kind="base")
     for opened in (pack, pickle.loads(pickle.dumps(pack))):
         torch.testing.assert_close(all_logits(opened), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["owned", "lowrank"])
+def test_a_pack_that_is_copied_over_while_it_is_read_is_right_or_refused(kind, monkeypatch):
+    def overwriting(real):
+        def read(*given):
+            if next(reads) == moment:
+                PACK.write_bytes(content)
+            return real(*given)
+
+        return read
+
+    expected = random_pack("old", kind=kind)
+    random_pack("new", seed=1, kind=kind)
+    old, new, refusals = Path("old").read_bytes(), Path("new").read_bytes(), 0
+    for name in ("read", "read_tensor"):
+        monkeypatch.setattr(stored.Source, name, overwriting(getattr(stored.Source, name)))
+    for moment, content in itertools.product(range(2, 60, 3), [b"", new[: len(new) // 2], new]):  # noqa: B007
+        PACK.write_bytes(old)
+        reads = itertools.count()
+        try:
+            torch.testing.assert_close(all_logits(load_pack(PACK)), expected, rtol=0, atol=0)
+        except PacklightError as error:
+            assert str(PACK) in str(error)
+            refusals += 1
+    assert refusals
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_pack_is_never_mapped_into_memory(monkeypatch):
+    random_pack(PACK)
+    checksum, maps = file._checksum, []
+    monkeypatch.setattr(
+        file, "_checksum", lambda text: maps.append(Path("/proc/self/maps").read_text()) or checksum(text)
+    )
+    load_pack(PACK)
+    assert maps and str(PACK.resolve()) not in "".join(maps)
+
+
+def test_tensors_of_every_dtype_are_read_as_safetensors_reads_them():
+    random_pack(PACK)
+    extra = {
+        f"shared/{dtype} {shape}": (9 * torch.rand(shape)).to(dtype)
+        for dtype in file._DTYPES.values()
+        for shape in [(), (0, 2), (3, 2)]
+    }
+    changed = Path(rewritten(lambda tensors, _: tensors.update(extra)))
+    theirs, ours = load_file(changed), file._read(changed, keep_open=False)[0].shared
+    for name in extra:
+        own = ours[name.removeprefix("shared/")]
+        assert (own.dtype, own.tolist()) == (theirs[name].dtype, theirs[name].tolist())
+
+
+def test_a_cut_pack_is_refused_at_once_and_is_still_no_place_for_an_export(capsys):
+    random_pack(PACK, kind="base")
+    Path("cut.safetensors").write_bytes(PACK.read_bytes()[:-1])
+    with pytest.raises(PacklightError, match="bytes, and its header describes"):
+        load_pack("cut.safetensors")
+    assert "is a pack" in refusal(capsys, "export", PACK, "--task", "täsk 0", "--out", "cut.safetensors")
 
 
 def test_a_part_that_this_version_does_not_know_is_refused():

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
@@ -20,12 +19,19 @@ from packlight.networks.classifier import Preprocess
 from packlight.networks.state import State
 from packlight.pack.records import PARTS, Contents, TaskRecord
 from packlight.pack.seal import reseal_on_base, verify_base, verify_chain
-from packlight.pack.stored import HEAD, Source, StoredTask, encoded
+from packlight.pack.stored import HEAD, Source, Span, StoredTask, encoded
 from packlight.packnet.bits import from_bit_planes, to_bit_planes
 from packlight.packnet.ownership import FREE, MAX_TASKS, total_by_owner, uniform_owners
 
 FORMAT_VERSION = 4
 MAX_HEADER_BYTES = 64 << 20
+_MALFORMED = (LookupError, ValueError, TypeError, AttributeError, RuntimeError)
+# The names that safetensors gives to dtypes.
+_DTYPES = {"BOOL": torch.bool, "BF16": torch.bfloat16, "C64": torch.complex64}
+_DTYPES |= {f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)}
+_DTYPES |= {f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)}
+_DTYPES |= {f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)}
+_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 
 
 def save_pack(contents: Contents, path: Path) -> None:
@@ -110,7 +116,7 @@ def read_pack(path: str | os.PathLike[str], keep_open: bool = True) -> Contents:
         raise BrokenSealError(
             str(error) if str(file) in str(error) else f"{file} is damaged: {error}"
         ) from None
-    except (SafetensorError, LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
+    except _MALFORMED as error:
         raise PacklightError(f"{file} is damaged or is not a pack: {error}") from None
     return reseal_on_base(contents) if contents.base and version < 3 else contents
 
@@ -118,15 +124,14 @@ def read_pack(path: str | os.PathLike[str], keep_open: bool = True) -> Contents:
 def is_pack(path: Path) -> bool:
     """Whether a file has a pack's manifest, sound or not."""
     try:
-        with safe_open(path, "pt") as file:
-            return "packlight" in (file.metadata() or {})
-    except (OSError, SafetensorError):
+        return "packlight" in _header(Source(path, keep_open=False))[0]["__metadata__"]
+    except (OSError, PacklightError, *_MALFORMED):
         return False
 
 
-def _read(path: Path, keep_open: bool) -> tuple[Contents, int]:
-    source = Source(path, keep_open)
-    start = source.read((0, 9))
+def _header(source: Source) -> tuple[dict[str, Any], int]:
+    """Return the header of a safetensors file, and the position at which its tensors start."""
+    path, start = source.path, source.read((0, 9))
     length = int.from_bytes(start[:8], "little")
     require(
         start[8:] == b"{",
@@ -136,7 +141,29 @@ def _read(path: Path, keep_open: bool) -> tuple[Contents, int]:
         length <= MAX_HEADER_BYTES,
         f"{path} is damaged or is not a pack: its header passes the limit of {MAX_HEADER_BYTES >> 20} MiB.",
     )
-    manifest, groups = _manifest_and_tensors(path)
+    return json.loads(source.read((8, length))), 8 + length
+
+
+def _spans(header: dict[str, Any], start: int, size: int) -> dict[str, Span]:
+    """Return where each tensor lies. Together they must fill the file, as a half-written one does not."""
+    spans, position = {}, start
+    offsets = sorted(
+        (entry["data_offsets"], name) for name, entry in header.items() if name != "__metadata__"
+    )
+    for (first, end), name in offsets:
+        if start + first != position or end < first:
+            raise ValueError("its tensors overlap or leave a gap")
+        spans[name], position = (position, end - first), start + end
+    if position != size:
+        raise ValueError(f"it has {size:,} bytes, and its header describes {position:,}")
+    return spans
+
+
+def _read(path: Path, keep_open: bool) -> tuple[Contents, int]:
+    source = Source(path, keep_open)
+    header, start = _header(source)
+    spans = _spans(header, start, source.size())
+    manifest, groups = _manifest_and_tensors(source, header, spans)
     version, base, entries = manifest["format_version"], manifest.get("base", False), manifest["tasks"]
     if (
         not entries
@@ -154,40 +181,41 @@ def _read(path: Path, keep_open: bool) -> tuple[Contents, int]:
     if version < 3:
         tasks = [_format_2_task(entry, number, groups) for number, entry in enumerate(entries, start=1)]
     else:
-        tasks = _stored_tasks(entries, source, length, base_seal)
+        tasks = _stored_tasks(entries, source, spans, base_seal)
         if not base or (keep_open and len(tasks) == 1):
             tasks = [task.loaded() for task in tasks]
     spec, shared = BackboneSpec(**manifest["backbone"]), groups.get("shared", {})
     return Contents(spec, weights, owners, shared, tasks, base, base_seal), version
 
 
-def _manifest_and_tensors(path: Path) -> tuple[dict[str, Any], dict[str, State]]:
+def _manifest_and_tensors(
+    source: Source, header: dict[str, Any], spans: dict[str, Span]
+) -> tuple[dict[str, Any], dict[str, State]]:
     """The manifest, and by their prefix all tensors but the parts of format 3's tasks."""
+    path, text = source.path, (header.get("__metadata__") or {}).get("packlight", "")
+    require(text, f"{path} is a safetensors file, but not a pack: it has no packlight manifest.")
+    manifest = json.loads(text)
+    require(
+        manifest["format_version"] <= FORMAT_VERSION,
+        f"{path} has pack format {manifest['format_version']}, and this packlight reads up to "
+        f"{FORMAT_VERSION}. Upgrade packlight.",
+    )
+    require(
+        torch.equal(source.read_tensor(spans["checksum"]), _checksum(text)),
+        f"{path} is damaged: its manifest does not match its checksum.",
+    )
     groups: dict[str, State] = {}
-    with safe_open(path, "pt") as file:
-        text = (file.metadata() or {}).get("packlight", "")
-        require(text, f"{path} is a safetensors file, but not a pack: it has no packlight manifest.")
-        manifest = json.loads(text)
-        require(
-            manifest["format_version"] <= FORMAT_VERSION,
-            f"{path} has pack format {manifest['format_version']}, and this packlight reads up to "
-            f"{FORMAT_VERSION}. Upgrade packlight.",
-        )
-        require(
-            torch.equal(file.get_tensor("checksum"), _checksum(text)),
-            f"{path} is damaged: its manifest does not match its checksum.",
-        )
-        for name in (name for name in file.keys() if not name.startswith("task")):  # noqa: SIM118  Not a dict.
-            group, _, key = name.partition("/")
-            # A copy, or the checked tensor would change with the memory-mapped file.
-            groups.setdefault(group, {})[key] = file.get_tensor(name).clone()
+    for name in sorted(name for name in spans if not name.startswith("task")):
+        (group, _, key), entry = name.partition("/"), header[name]
+        tensor = source.read_tensor(spans[name]).view(_DTYPES[entry["dtype"]])
+        groups.setdefault(group, {})[key] = tensor.view(entry["shape"])
     return manifest, groups
 
 
 def _stored_tasks(
-    entries: list[dict[str, Any]], source: Source, length: int, base_seal: str
+    entries: list[dict[str, Any]], source: Source, spans: dict[str, Span], base_seal: str
 ) -> list[TaskRecord]:
-    header, tasks = json.loads(source.read((8, length))), list[TaskRecord]()
+    tasks = list[TaskRecord]()
     for number, entry in enumerate(entries, start=1):
         unknown = [part for part in entry["parts"] if part != HEAD and part not in PARTS]
         require(
@@ -195,9 +223,8 @@ def _stored_tasks(
             f"task {entry['name']!r} in {source.path} has the part {listing(unknown)}, which this packlight "
             "does not know. Upgrade packlight.",
         )
-        offsets = {part: header[f"task{number}/{part}"]["data_offsets"] for part in entry["parts"]}
-        spans = {part: (8 + length + first, end - first) for part, (first, end) in offsets.items()}
-        tasks.append(StoredTask(entry, source, spans, base_seal))
+        own = {part: spans[f"task{number}/{part}"] for part in entry["parts"]}
+        tasks.append(StoredTask(entry, source, own, base_seal))
     return tasks
 
 

@@ -2,13 +2,16 @@
 
 import copy
 import io
+import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from threading import Lock
-from typing import IO, Any
+from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
@@ -23,26 +26,45 @@ Span = tuple[int, int]  # Where bytes start in a file, and how many they are.
 
 
 class Source:
-    """Reads spans of a file. Kept open, it outlives the file's name, but it takes a file descriptor."""
+    """Reads spans of a file. Kept open, it outlives the file's name, but it takes a file descriptor.
+
+    The file is never mapped into memory, because `cp` over a mapped file kills the process that reads it.
+    """
 
     def __init__(self, path: Path, keep_open: bool) -> None:
         self.path, self._lock = path, Lock()
-        self._file: IO[bytes] | None = None
+        self._file: io.BytesIO | io.FileIO | None = None
         if keep_open and sys.platform == "win32":  # There, nobody could replace the file while it is open.
             self._file = io.BytesIO(path.read_bytes())
         elif keep_open:
             self._file = path.open("rb", buffering=0)
             weakref.finalize(self, self._file.close)
 
+    def size(self) -> int:
+        with self._opened() as file:
+            return file.seek(0, os.SEEK_END)
+
     def read(self, span: Span) -> bytes:
-        with self._lock:
-            file = self._file or self.path.open("rb")
-            try:
-                file.seek(span[0])
-                return file.read(span[1])
-            finally:
-                if file is not self._file:
-                    file.close()
+        with self._opened() as file:
+            file.seek(span[0])
+            return file.read(span[1])
+
+    def read_tensor(self, span: Span) -> torch.Tensor:
+        """Read a span straight into a uint8 tensor, so that no second copy of it is held."""
+        tensor = torch.empty(span[1], dtype=torch.uint8, device="cpu")
+        unfilled = tensor.numpy().data
+        with self._opened() as file:
+            file.seek(span[0])
+            while unfilled:  # One read gives at most 2 GB.
+                if not (count := file.readinto(unfilled)):
+                    raise ValueError("it became shorter while it was read")
+                unfilled = unfilled[count:]
+        return tensor
+
+    @contextmanager
+    def _opened(self) -> Iterator[io.BytesIO | io.FileIO]:
+        with self._lock, nullcontext(self._file) if self._file else io.FileIO(self.path) as file:
+            yield file
 
 
 class StoredTask(TaskRecord):
@@ -87,7 +109,8 @@ class StoredTask(TaskRecord):
             raise PacklightError(f"cannot read task {self.name!r} from {path}: {error.strerror}.") from None
         except (BrokenSealError, SafetensorError, LookupError, ValueError, RuntimeError):
             raise BrokenSealError(
-                f"{path} is damaged: the seal of task {self.name!r} is broken: its network has changed."
+                f"{path} is damaged, or was overwritten while it was open: the seal of task {self.name!r} "
+                "is broken: its network has changed."
             ) from None
         return record, content
 
