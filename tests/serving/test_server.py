@@ -3,34 +3,18 @@ import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 from threading import Event
-from urllib.parse import urlsplit
 
 import httpx
 import pytest
 from colours import train
-from running_server import serving, wait_for
+from running_server import post, serving, wait_for
 from support import cli, random_pack, refusal
 
 from packlight import load_pack
 from packlight.cli import serving as command
 from packlight.serving.intake import MAX_BYTES, MAX_IN_HAND
-from packlight.serving.server import is_open_to_others
-
-
-@pytest.fixture(scope="module")
-def server(pack, tmp_path_factory):
-    with serving(pack, tmp_path_factory.mktemp("server")) as running:
-        yield running
-
-
-@pytest.fixture
-def photo(images):
-    return (images / "warm/val/red/0.png").read_bytes()
-
-
-def post(client, image, task=None):
-    return client.post("/predict", files={"image": ("a.png", image)}, data={"task": task} if task else {})
 
 
 def roughly(value):
@@ -136,8 +120,8 @@ def test_bad_requests_are_told_the_cause(server, photo, images):
 
 def begin_upload(server, photo, stack):
     """A request that the server has in hand. Its `finish` sends the rest, and reads the answer."""
-    request, address = httpx.Request("POST", server.url, files={"image": ("a", photo)}), urlsplit(server.url)
-    connection = stack.enter_context(socket.create_connection((address.hostname, address.port), 120))
+    request = httpx.Request("POST", server.url, files={"image": ("a", photo)})
+    connection = stack.enter_context(server.connect())
     headers = "".join(f"{name}: {value}\r\n" for name, value in request.headers.items())
     connection.sendall(
         f"POST /predict HTTP/1.1\r\n{headers}expect: 100-continue\r\nconnection: close\r\n\r\n".encode()
@@ -194,9 +178,28 @@ def test_a_key_guards_answers_and_names(photo, tmp_path):
             assert "lacks the statistics" in post(client, photo).json()["detail"]
 
 
-def test_only_loopback_addresses_need_no_warning():
-    addresses = ["127.0.0.1", "::1", "0.0.0.0", "::", "192.0.2.7"]
-    assert [is_open_to_others(address) for address in addresses] == [False, False, True, True, True]
+def test_copying_over_the_served_pack_changes_no_answer_until_it_is_whole(photo, tmp_path):
+    def answers(client):
+        return [post(client, photo, f"täsk {number}").raise_for_status().json() for number in range(3)]
+
+    expected = {}
+    for seed, name in enumerate(["old", "new"]):
+        random_pack(name, seed, kind="lowrank")
+        predictor = load_pack(name).predictor()
+        expected[name] = roughly([predictor.predict([photo], task)[0] for task in predictor.tasks])
+    old, new = Path("old").read_bytes(), Path("new").read_bytes()
+    quick = {"serving.live_pack._POLL_SECONDS": 0.01}
+    with serving("old", tmp_path, patches=quick) as server, server.client() as client:
+        for partial in (b"", new[: len(new) // 2], new[:-1], new[:-99] + old[-99:]):
+            refusals = server.log.count("Still serving")
+            server.pack.write_bytes(partial)
+            wait_for(lambda before=refusals: server.log.count("Still serving") > before)
+            assert answers(client) == expected["old"]
+        for content in [new, old] * 10 + [new]:
+            server.pack.write_bytes(content)
+            assert all(line in own for line, *own in zip(answers(client), *expected.values(), strict=True))
+        wait_for(lambda: answers(client) == expected["new"])
+    assert "Traceback" not in server.log
 
 
 def test_what_stops_it_from_starting(capsys, monkeypatch):

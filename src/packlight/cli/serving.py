@@ -16,18 +16,16 @@ from packlight.inference.routing import KNOWN_RATE
 
 def serve(options: Namespace) -> int:
     require(
-        find_spec("litserve") and find_spec("python_multipart"),
+        all(map(find_spec, ("fastapi", "uvicorn", "python_multipart"))),
         "serving needs the extra `serve`: pip install '/path/to/clone[serve]'",
     )
     from packlight.serving import server
-    from packlight.serving.api import PackAPI
+    from packlight.serving.access import Access
+    from packlight.serving.batching import Batcher
     from packlight.serving.live_pack import LivePack
 
     key = os.environ.get("PACKLIGHT_API_KEY") if options.api_key is None else options.api_key
-    require(
-        key is None or (key and key.isascii() and key.isprintable() and key == key.strip()),
-        "an API key is printable ASCII, neither empty nor with spaces around it.",
-    )
+    access = Access(options.host, key, options.no_api_key, options.allow_host)
     check_options(options.top_k, KNOWN_RATE if options.known_rate is None else options.known_rate)
     device = usable_device(options.device)
     keep_freed_memory()
@@ -37,5 +35,5 @@ def serve(options: Namespace) -> int:
 
     pack = LivePack(user_path(options.pack), load)
     rate = known_rate_for(options, pack.predictor.tasks.values())
-    server.serve(PackAPI(pack, key, options.top_k, rate), options.host, options.port)
+    server.serve(pack, access, Batcher(options.top_k, rate), options.port)
     return 0

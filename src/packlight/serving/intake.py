@@ -1,82 +1,113 @@
 """From an HTTP request to a decoded image. A bad one is refused here, before it joins a batch."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from contextlib import AsyncExitStack, contextmanager
 
 from starlette.datastructures import FormData, UploadFile
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
+from starlette.types import Message
 
 from packlight.errors import PacklightError, listing
-from packlight.images.decoding import UnreadableImageError, as_item
-from packlight.inference.answers import Views
-from packlight.inference.predictor import Predictor
+from packlight.images.decoding import Item, UnreadableImageError, as_item, pixel_count
+from packlight.serving.batching import Job
 from packlight.serving.live_pack import LivePack
 
 MAX_BYTES = 20_000_000
 MAX_IN_HAND = 128
 UPLOAD_SECONDS = 60
-_DECODERS = 2  # Few, because the largest image that is allowed takes a gigabyte to decode.
+# Large uploads and large images take turns, which bounds the memory, and small ones never wait for them.
+SMALL_BYTES, MAX_LARGE_UPLOADS = 1_000_000, 16
+SMALL_PIXELS = 13_000_000
+_MAX_PARTS = 16
 _USAGE = "Send a multipart form with the file `image`, and optionally the text `task`."
-
-
-class Job(NamedTuple):
-    """An image, as the pack that will answer it takes it."""
-
-    predictor: Predictor
-    views: Views
-    task: str | None
+_TOO_LARGE = f"The upload is past the limit of {MAX_BYTES // 10**6} MB."
 
 
 class Intake:
+    """Admits requests, reads their uploads and decodes them. Each step bounds what is in flight."""
+
     def __init__(self, pack: LivePack) -> None:
         self._pack, self._in_hand = pack, 0
-        self._decoders = ThreadPoolExecutor(_DECODERS)
+        self._large_uploads = asyncio.Semaphore(MAX_LARGE_UPLOADS)
+        self._small_decoders, self._large_decoder = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
 
-    async def __call__(self, request: Request) -> AsyncIterator[Job]:
-        """A FastAPI dependency. The request is in hand until it is answered."""
+    @contextmanager
+    def in_hand(self) -> Iterator[None]:
+        """Count a request until it is answered, or refuse it if there are too many."""
         if self._in_hand >= MAX_IN_HAND:
             cause = f"The server already has {MAX_IN_HAND} requests in hand. Try again."
             raise HTTPException(503, cause, {"Retry-After": "1"})
         self._in_hand += 1
         try:
-            yield await self._job(request)
+            yield
         finally:
             self._in_hand -= 1
 
-    async def _job(self, request: Request) -> Job:
-        image, task = _fields(await _form(request))
-        return await asyncio.get_running_loop().run_in_executor(self._decoders, self._decoded, image, task)
+    async def job(self, request: Request) -> Job:
+        _check_headers(request)
+        run = asyncio.get_running_loop().run_in_executor
+        async with AsyncExitStack() as held:
+            form = await self._form(request, held)
+            held.push_async_callback(form.close)
+            fields = _fields(form)
+            try:
+                small = await run(self._small_decoders, self._decode_if_small, *fields)
+                return small or await run(self._large_decoder, self._decode, *fields)
+            except PacklightError as error:
+                status = 400 if isinstance(error, UnreadableImageError) else 404
+                raise HTTPException(status, str(error)) from None
 
-    def _decoded(self, image: UploadFile, task: str | None) -> Job:
+    async def _form(self, request: Request, held: AsyncExitStack) -> FormData:
+        """Read the upload. Once it proves large, it waits for a turn, which lasts until `held` closes."""
+        now, received = asyncio.get_running_loop().time, 0
+        end = now() + UPLOAD_SECONDS
+
+        async def receive() -> Message:
+            nonlocal received
+            message = await request.receive()
+            before, received = received, received + len(message.get("body", b""))
+            if received > MAX_BYTES:
+                raise HTTPException(413, _TOO_LARGE)
+            if before <= SMALL_BYTES < received:
+                seconds_left = end - now()
+                timeout.reschedule(None)  # The wait is not the client's fault.
+                await held.enter_async_context(self._large_uploads)
+                timeout.reschedule(now() + seconds_left)
+            return message
+
+        try:
+            async with asyncio.timeout_at(end) as timeout:
+                return await Request(request.scope, receive).form(max_files=_MAX_PARTS, max_fields=_MAX_PARTS)
+        except (TimeoutError, ClientDisconnect):
+            cause = f"The upload did not arrive within {UPLOAD_SECONDS} seconds."
+            raise HTTPException(408, cause, {"Connection": "close"}) from None
+
+    def _decode_if_small(self, image: UploadFile, task: str | None) -> Job | None:
+        return self._decode(image, task) if pixel_count(_item(image)) <= SMALL_PIXELS else None
+
+    def _decode(self, image: UploadFile, task: str | None) -> Job:
         predictor = self._pack.predictor
         if task is None and not predictor.answerer.finds_tasks:
             raise HTTPException(400, "Name a `task`. This pack lacks the statistics that would find it.")
-        try:
-            task = predictor.answerer.settled(task and predictor.task(task).name)
-            with image.file as file:
-                return Job(predictor, predictor.answerer.views(as_item(file.read()), task), task)
-        except PacklightError as error:
-            raise HTTPException(400 if isinstance(error, UnreadableImageError) else 404, str(error)) from None
+        task = predictor.answerer.settled(task and predictor.task(task).name)
+        return Job(predictor, predictor.answerer.views(_item(image), task), task)
 
 
-async def _form(request: Request) -> FormData:
+def _item(image: UploadFile) -> Item:
+    image.file.seek(0)
+    return as_item(image.file.read())
+
+
+def _check_headers(request: Request) -> None:
     if request.query_params:
         raise HTTPException(400, f"The address takes no query. {_USAGE}")
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise HTTPException(415, _USAGE)
-    too_large = HTTPException(413, f"The upload is past the limit of {MAX_BYTES // 10**6} MB.")
     if int(request.headers.get("content-length", 0)) > MAX_BYTES:
-        raise too_large
-    try:
-        async with asyncio.timeout(UPLOAD_SECONDS):
-            return await request.form()
-    except HTTPException as error:  # LitServe counts the bytes of an upload that does not state its length.
-        raise (too_large if error.status_code == 413 else error) from None
-    except (TimeoutError, ClientDisconnect):
-        raise HTTPException(408, f"The upload did not arrive within {UPLOAD_SECONDS} seconds.") from None
+        raise HTTPException(413, _TOO_LARGE)
 
 
 def _fields(form: FormData) -> tuple[UploadFile, str | None]:

@@ -1,32 +1,21 @@
-"""LitServe in one process, with the routes of a pack.
+"""The routes of a pack, and the process that serves them."""
 
-`LitServer.run` keeps the model in another process than HTTP, so a request could not be checked against the
-pack before it shares a batch. It also takes only three hosts, and has no handler for SIGTERM. So LitServe's
-app and its batching loop run here as two threads.
-"""
-
-import asyncio
-import ipaddress
 import logging
 import signal
 import socket
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from importlib.resources import files
-from queue import Queue
 from threading import Event, Thread
-from typing import Any
 
 import uvicorn
-from fastapi import Depends, FastAPI
-from fastapi.responses import Response
-from litserve import LitServer
-from litserve.server import response_queue_to_buffer
-from litserve.transport.base import MessageTransport
+from fastapi import Depends, FastAPI, Request
+from fastapi.responses import JSONResponse, Response
 
 from packlight.errors import PacklightError
-from packlight.serving.api import PackAPI
-from packlight.serving.intake import MAX_BYTES
+from packlight.serving.access import Access
+from packlight.serving.batching import Batcher
+from packlight.serving.connections import TimedConnection, pausing_timers
+from packlight.serving.intake import Intake
+from packlight.serving.live_pack import LivePack
 
 log = logging.getLogger(__name__)
 _PAGE = {
@@ -40,78 +29,55 @@ _PAGE_HEADERS = {
 }
 
 
-class _ThreadTransport(MessageTransport):
-    """Carries answers from the batching thread to the event loop."""
+def build_app(pack: LivePack, access: Access, batcher: Batcher) -> FastAPI:
+    app = FastAPI(openapi_url=None, dependencies=[Depends(access.check_site)])
+    intake, with_key = Intake(pack), [Depends(access.check_key)]
 
-    def __init__(self) -> None:
-        self._loop, self._answers = asyncio.get_running_loop(), asyncio.Queue[Any]()
+    @app.post("/predict", dependencies=with_key)
+    async def predict(request: Request) -> Response:
+        with intake.in_hand():
+            return JSONResponse(await batcher.answer(await intake.job(request)))
 
-    def send(self, item: Any, consumer_id: int) -> None:
-        self._loop.call_soon_threadsafe(self._answers.put_nowait, item)
+    @app.get("/tasks", dependencies=with_key)
+    async def tasks() -> Response:
+        return JSONResponse({name: task.classes for name, task in pack.predictor.tasks.items()})
 
-    async def areceive(self, timeout: int | None = None, consumer_id: int | None = None) -> Any:
-        return await self._answers.get()
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        return Response("ok", media_type="text/plain")
 
-
-class PackServer(LitServer):
-    def __init__(self, api: PackAPI) -> None:
-        self._api = api
-        # The queue is bounded, so no request needs a timeout. The pack has chosen its device already.
-        super().__init__(api, "cpu", timeout=False, max_payload_size=MAX_BYTES, disable_openapi_url=True)
-
-    def _register_internal_endpoints(self) -> None:
-        for route, (name, kind) in _PAGE.items():
-            self._add_file(route, files(__package__).joinpath("page", name).read_bytes(), kind)
-
-        @self.app.api_route("/health", methods=["GET", "HEAD"])
-        async def health() -> Response:
-            return Response("ok", media_type="text/plain")
-
-        @self.app.get("/tasks", dependencies=[Depends(self._api.authorize)])
-        async def tasks() -> dict[str, list[str]]:
-            return {name: task.classes for name, task in self._api.pack.predictor.tasks.items()}
-
-    def _add_file(self, route: str, content: bytes, kind: str) -> None:
-        @self.app.get(route)
-        async def file() -> Response:
-            return Response(content, headers=_PAGE_HEADERS, media_type=kind)
-
-    @asynccontextmanager
-    async def lifespan(self, app: FastAPI) -> AsyncIterator[None]:
-        api, transport, stop = self._api, _ThreadTransport(), Event()
-        requests = self.litapi_request_queues[api.api_path] = Queue[Any]()
-        batching = (api, requests, transport, self._callback_runner)
-        Thread(target=api.loop.run_batched_loop, args=batching, daemon=True).start()
-        following = Thread(target=api.pack.follow, args=(stop,))
-        following.start()
-        answering = asyncio.create_task(
-            response_queue_to_buffer(transport, self.response_buffer, 0, self.litapi_connector)
-        )
-        try:
-            yield
-        finally:
-            stop.set()
-            answering.cancel()
-            following.join()
+    for route, (name, kind) in _PAGE.items():
+        _add_file(app, route, files(__package__).joinpath("page", name).read_bytes(), kind)
+    return app
 
 
-def serve(api: PackAPI, host: str, port: int) -> None:
+def _add_file(app: FastAPI, route: str, content: bytes, kind: str) -> None:
+    @app.get(route)
+    async def file() -> Response:
+        return Response(content, headers=_PAGE_HEADERS, media_type=kind)
+
+
+def serve(pack: LivePack, access: Access, batcher: Batcher, port: int) -> None:
     """Answer requests until SIGTERM or Ctrl-C, and then finish those in hand."""
-    config = uvicorn.Config(PackServer(api).app, log_level="warning", lifespan="on", ws="none")
+    config = uvicorn.Config(
+        pausing_timers(build_app(pack, access, batcher)),
+        http=TimedConnection,
+        proxy_headers=False,  # A request must keep the address of its connection, by which that is found.
+        ws="none",
+        lifespan="off",
+        log_level="warning",
+    )
+    server, stop, host = uvicorn.Server(config), Event(), str(access.address)
     with _listening(host, port) as listener:
-        address, port = listener.getsockname()[:2]
-        if is_open_to_others(address) and not api.has_key:
-            log.warning("Warning: whoever can reach %s may use this pack. Set --api-key.", address)
-        server = uvicorn.Server(config)
         # Having stopped, uvicorn raises the signal again, and that would end the process as a failure.
         signal.signal(signal.SIGTERM, server.handle_exit)
-        shown, count = f"[{address}]" if ":" in address else address, len(api.pack.predictor.tasks)
-        log.info("Serving %d task(s) at http://%s:%d", count, shown, port)
-        server.run([listener])
-
-
-def is_open_to_others(address: str) -> bool:
-    return not ipaddress.ip_address(address).is_loopback
+        shown, count = f"[{host}]" if ":" in host else host, len(pack.predictor.tasks)
+        log.info("Serving %d task(s) at http://%s:%d", count, shown, listener.getsockname()[1])
+        try:
+            Thread(target=pack.follow, args=(stop,)).start()
+            server.run([listener])
+        finally:
+            stop.set()
 
 
 def _listening(host: str, port: int) -> socket.socket:

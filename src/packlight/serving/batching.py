@@ -1,0 +1,48 @@
+"""The queue in which decoded images wait, and the thread that answers them in batches."""
+
+import asyncio
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from packlight.inference.answers import Views
+from packlight.inference.predictor import Predictor
+
+MAX_BATCH = 32
+
+
+class Job(NamedTuple):
+    """An image, as the pack that will answer it takes it."""
+
+    predictor: Predictor
+    views: Views
+    task: str | None
+
+
+class Batcher:
+    """Jobs that arrive while a batch runs form the next one, whatever their tasks."""
+
+    def __init__(self, top_k: int, known_rate: float) -> None:
+        self._options, self._thread = (top_k, known_rate), ThreadPoolExecutor(1)
+        self._waiting = deque[tuple[Job, Future]]()
+
+    async def answer(self, job: Job) -> dict[str, Any]:
+        line = Future[dict[str, Any]]()
+        self._waiting.append((job, line))
+        self._thread.submit(self._run_batch)
+        return await asyncio.wrap_future(line)
+
+    def _run_batch(self) -> None:
+        """It is called once for each job, and finds nothing to do if an earlier batch took that job."""
+        batch = [self._waiting.popleft() for _ in range(min(len(self._waiting), MAX_BATCH))]
+        for predictor in {job.predictor for job, _ in batch}:  # Two, just after the pack was replaced.
+            own = {line: job for job, line in batch if job.predictor is predictor}
+            images, tasks = [job.views for job in own.values()], [job.task for job in own.values()]
+            try:
+                answers = predictor.answerer.answers(images, tasks, *self._options)
+            except Exception as error:  # These requests get status 500, and the server goes on.
+                for line in own:
+                    line.set_exception(error)
+            else:
+                for line, answer in zip(own, answers, strict=True):
+                    line.set_result(answer)
