@@ -74,6 +74,14 @@ def test_headers_have_a_limit(server):
     assert b"200 OK" not in until_closed(server, b"GET /health" + HOST + b"x: " + b"x" * 10**7 + b"\r\n\r\n")
 
 
+def test_a_tiny_file_that_would_take_gigabytes_to_decode_is_refused(server):
+    # Pillow writes these 38 bytes for 10,000 x 10,000 pixels of one colour.
+    webp = bytes.fromhex("524946461e000000574542505650384c110000002f0fe7c3190750852257a1808188e87f0000")
+    with server.client() as client:
+        answer = post(client, webp)
+    assert (answer.status_code, "limit for WEBP" in answer.json()["detail"]) == (413, True)
+
+
 def in_process(predictor):
     app = build_app(SimpleNamespace(predictor=predictor), Access("::1", None, False, []), Batcher(1, 0.9))
     return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
@@ -105,7 +113,7 @@ def test_large_uploads_take_turns_and_small_ones_pass_them(pack, photo):
 
 def test_large_images_are_decoded_one_at_a_time_and_small_ones_pass_them(pack, photo, monkeypatch):
     def views(item, task):
-        if intake.pixel_count(item) > intake.SMALL_PIXELS:
+        if Image.open(item).width ** 2 > intake.SMALL_PIXELS:
             decoding.append(item)
             assert go_on.wait(60)
         return real(item, task)

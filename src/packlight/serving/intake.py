@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message
 
 from packlight.errors import PacklightError, listing
-from packlight.images.decoding import Item, UnreadableImageError, as_item, pixel_count
+from packlight.images.decoding import Item, UnreadableImageError, as_item, opened
 from packlight.serving.batching import Job
 from packlight.serving.live_pack import LivePack
 
@@ -21,6 +21,8 @@ UPLOAD_SECONDS = 60
 # Large uploads and large images take turns, which bounds the memory, and small ones never wait for them.
 SMALL_BYTES, MAX_LARGE_UPLOADS = 1_000_000, 16
 SMALL_PIXELS = 13_000_000
+# These decoders take 12 to 24 bytes a pixel, where PNG's takes 4. At these sizes that is nearly a gigabyte.
+MAX_PIXELS_BY_FORMAT = {"AVIF": 70_000_000, "HEIF": 70_000_000, "WEBP": 52_000_000, "JPEG2000": 35_000_000}
 _MAX_PARTS = 16
 _USAGE = "Send a multipart form with the file `image`, and optionally the text `task`."
 _TOO_LARGE = f"The upload is past the limit of {MAX_BYTES // 10**6} MB."
@@ -86,7 +88,11 @@ class Intake:
             raise HTTPException(408, cause, {"Connection": "close"}) from None
 
     def _decode_if_small(self, image: UploadFile, task: str | None) -> Job | None:
-        return self._decode(image, task) if pixel_count(_item(image)) <= SMALL_PIXELS else None
+        with opened(_item(image), follow_metadata=False) as (header, _):
+            pixels, kind = header.width * header.height, header.format or ""
+        if pixels > (most := MAX_PIXELS_BY_FORMAT.get(kind, pixels)):
+            raise HTTPException(413, f"The limit for {kind} is {most:,} pixels. Send a JPEG or a PNG.")
+        return self._decode(image, task) if pixels <= SMALL_PIXELS else None
 
     def _decode(self, image: UploadFile, task: str | None) -> Job:
         predictor = self._pack.predictor
