@@ -20,7 +20,6 @@ from packlight.images.decoding import (
     as_item,
     has_image_header,
     open_image,
-    pixel_count,
     square_pixels,
 )
 from packlight.images.survey import preprocess_for
@@ -296,19 +295,14 @@ def test_a_pipe_or_a_device_is_not_waited_for():
     Path("y.png").symlink_to(os.devnull)
     for path in ("x.png", "y.png"):
         assert not has_image_header(Path(path))
-        for read in (open_image, pixel_count):
-            with pytest.raises(UnreadableImageError, match="a pipe or a device"):
-                read(path)
+        with pytest.raises(UnreadableImageError, match="a pipe or a device"):
+            open_image(path)
 
 
 @pytest.mark.parametrize("size", [(1, 100_001), (100_001, 1)])
 def test_a_side_s_length_is_bounded(size):
     with pytest.raises(UnreadableImageError, match="limit of 100,000 pixels"):
-        pixel_count(as_item(saved(Image.new("L", size))))
-
-
-def test_pixels_are_counted_from_the_header():
-    assert pixel_count(as_item(saved(Image.fromarray(COLOUR))[:100])) == 32 * 32
+        open_image(as_item(saved(Image.new("L", size))))
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "P", "I;16"])

@@ -114,12 +114,6 @@ def open_image(item: Item, side: int | None = None, preprocess: Preprocess | Non
         return result
 
 
-def pixel_count(item: Item) -> int:
-    """Return an image's width times its height. Of a file, only the header is read."""
-    with opened(item, follow_metadata=False) as (image, _):
-        return image.width * image.height
-
-
 @contextmanager
 def opened(item: Item, follow_metadata: bool = True) -> Iterator[tuple[Image.Image, DeepImage | None]]:
     """Open an image, with its 16-bit samples if it has any. Its pixels are decoded when they are used.

@@ -10,9 +10,8 @@ import numpy as np
 
 from packlight.errors import require
 from packlight.images.decoding import UnreadableImageError
-from packlight.inference.confusion import Confusion
+from packlight.inference.scores import Confusion, score
 
-TOP_K = 5
 CALIBRATION_BINS = 15
 
 
@@ -37,18 +36,15 @@ class Bin(NamedTuple):
 class Evaluation:
     """One task on one set of labelled images. `wrong` starts with the most confident mistake."""
 
-    samples: int
+    top1: float
     top5: float | None
+    samples: int
     confusion: Confusion
     calibration: list[Bin]
     wrong: list[Mistake]
     unreadable: list[str]  # A message for each file that was left out.
     tasks: dict[str, int]  # How many images went to each task, the most first.
     known: float | None  # The share of the images that count as known, if the tasks can tell.
-
-    @property
-    def top1(self) -> float:
-        return (self.samples - len(self.wrong)) / self.samples
 
     @property
     def ece(self) -> float:
@@ -82,30 +78,28 @@ def score_predictions(
     classes: Sequence[str],
 ) -> Evaluation:
     """Compare what a `Labeller` with `TOP_K` gives with the label of each path."""
-    index, pairs = {name: number for number, name in enumerate(classes)}, Counter[tuple[int, int]]()
-    scores, hits, wrong, unreadable, in_top5 = [], [], [], [], 0
+    index = {name: number for number, name in enumerate(classes)}
+    answers, scores, wrong, unreadable = [], [], [], []
     tasks, known = Counter[str](), list[bool | None]()
     for result in predictions:
         if isinstance(result, UnreadableImageError):
             unreadable.append(str(result))
             continue
-        path, predicted, score = result["path"], result["label"], result["score"]
-        require(math.isfinite(score), f"the task's logits for {path!r} are NaN or infinite.")
+        path, predicted, certainty = result["path"], result["label"], result["score"]
+        require(math.isfinite(certainty), f"the task's logits for {path!r} are NaN or infinite.")
         label = labels[path]
-        pairs[index[label], index[predicted]] += 1
-        in_top5 += any(guess["label"] == label for guess in result["top_k"])
+        in_top5 = any(guess["label"] == label for guess in result["top_k"])
+        answers.append((index[label], index[predicted], in_top5))
         tasks[result["task"]] += 1
         known.append(result["known"])
-        scores.append(score)
-        hits.append(predicted == label)
+        scores.append(certainty)
         if predicted != label:
-            wrong.append(Mistake(path, label, predicted, score))
+            wrong.append(Mistake(path, label, predicted, certainty))
     require(scores, f"none of the {len(unreadable)} image(s) could be read.")
+    rows = np.array(answers)
     return Evaluation(
-        samples=len(scores),
-        top5=in_top5 / len(scores) if len(classes) > TOP_K else None,
-        confusion=Confusion(classes, [(*pair, count) for pair, count in sorted(pairs.items())]),
-        calibration=calibration_bins(np.array(scores), np.array(hits)),
+        *score(rows, classes),
+        calibration=calibration_bins(np.array(scores), rows[:, 0] == rows[:, 1]),
         wrong=sorted(wrong, key=lambda mistake: -mistake.score),
         unreadable=unreadable,
         tasks=dict(tasks.most_common()),

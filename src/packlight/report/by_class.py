@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from packlight.inference.confusion import ClassScore, Confusion
+from packlight.inference.scores import ClassScore, Confusion
 
 
 def scores_table(confusion: Confusion) -> pd.DataFrame:

@@ -11,7 +11,7 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from packlight.inference.confusion import Confusion
+from packlight.inference.scores import Confusion
 from packlight.report import tables
 from packlight.report.runs import Run, by_label
 from packlight.report.text import printable

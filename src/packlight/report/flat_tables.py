@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from packlight.inference.confusion import ClassScore, recorded_confusions
+from packlight.inference.scores import ClassScore, recorded_confusions
 
 LARGEST_MATRIX = 255  # The most tasks for which a run records every task after every task.
 _MOST_CELLS = 10_000  # The rows of a table that W&B keeps with a run.

@@ -15,7 +15,7 @@ import yaml
 
 from packlight.errors import PacklightError, listing, require
 from packlight.files import user_path
-from packlight.inference.confusion import Confusion, recorded_confusions
+from packlight.inference.scores import Confusion, recorded_confusions
 from packlight.report import grouping, run_files
 from packlight.report.record import RESULTS_VERSION
 from packlight.report.settings import UNDESCRIBED, settings_of

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
-from torchmetrics import CatMetric, SumMetric
-from torchmetrics.classification import MulticlassAccuracy
+from torchmetrics import CatMetric
 
 from packlight.data.batches import PADDING, Batch
 from packlight.data.datamodule import Task, data_of
 from packlight.errors import DivergedError
+from packlight.inference.scores import TOP_K, score
 from packlight.networks.classifier import as_floats
 from packlight.networks.state import evaluating
 from packlight.training.launchers import share_buffers
@@ -79,7 +79,7 @@ class Scoring:
     def update(self, batch: Batch) -> None:
         if batch.task not in self._scores:
             self._network = self._network_of(batch.task)
-            self._scores[batch.task] = _TaskScore(len(self._tasks[batch.task].classes), batch.labels.device)
+            self._scores[batch.task] = _TaskScore(self._tasks[batch.task].classes, batch.labels.device)
         # Without autocast, so that a reported accuracy is that of the network in the pack.
         with torch.autocast(batch.pixels.device.type, enabled=False):
             self._scores[batch.task].update(self._network(as_floats(batch.pixels)).float(), batch.labels)
@@ -92,29 +92,16 @@ class Scoring:
 
 
 class _TaskScore:
-    def __init__(self, classes: int, device: torch.device) -> None:
-        self._accuracy = {
-            k: MulticlassAccuracy(classes, k, "micro", ignore_index=PADDING, validate_args=False).to(device)
-            for k in (1, 5)
-            if k < classes
-        }
-        self._pairs = CatMetric(nan_strategy="disable").to(device)
-        self._samples, self._broken = (SumMetric(nan_strategy="disable").to(device) for _ in range(2))
+    def __init__(self, classes: list[str], device: torch.device) -> None:
+        self._classes, self._answers = classes, CatMetric(nan_strategy="disable").to(device)
 
     def update(self, logits: Tensor, labels: Tensor) -> None:
-        for metric in self._accuracy.values():
-            metric.update(logits, labels)
-        self._pairs.update(torch.stack([labels, logits.argmax(1)], 1))
-        self._samples.update((labels != PADDING).sum())
-        self._broken.update((~logits.isfinite()).sum())  # torchmetrics would score NaN without a word.
+        in_top5 = (logits.topk(min(TOP_K, len(self._classes))).indices == labels[:, None]).any(1)
+        self._answers.update(torch.stack([labels, logits.argmax(1), in_top5, logits.isfinite().all(1)], 1))
 
     def compute(self, task: str) -> dict[str, Any]:
-        if self._broken.compute():
+        answers = self._answers.compute().view(-1, 4).long().cpu().numpy()
+        if not answers[:, 3].all():
             raise DivergedError(task)
-        samples = int(self._samples.compute())
-        # Back through the count of hits, so that 81 of 100 reads 0.81 and not float32's nearest value.
-        top = {k: round(float(metric.compute()) * samples) / samples for k, metric in self._accuracy.items()}
-        pairs = self._pairs.compute().view(-1, 2).long().cpu()
-        cells, counts = pairs[pairs[:, 0] != PADDING].unique(dim=0, return_counts=True)
-        confusion = torch.column_stack([cells, counts]).tolist()
-        return {"top1": top[1], "top5": top.get(5), "samples": samples, "confusion_counts": confusion}
+        top1, top5, samples, confusion = score(answers[answers[:, 0] != PADDING, :3], self._classes)
+        return {"top1": top1, "top5": top5, "samples": samples, "confusion_counts": confusion.counts}

@@ -1,11 +1,12 @@
-"""A confusion matrix, and what it says of each class."""
+"""The one scorer: top-1, top-5 and the confusion matrix, and what that says of each class."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+
+TOP_K = 5
 
 
 class ClassScore(NamedTuple):
@@ -26,19 +27,18 @@ class Confusion:
 
     def per_class(self) -> dict[str, ClassScore]:
         """Every class, in logit order."""
-        hits, samples, predictions = Counter[int](), Counter[int](), Counter[int]()
-        for label, predicted, count in self.counts:
-            hits[label] += count * (label == predicted)
-            samples[label] += count
-            predictions[predicted] += count
+        from sklearn.metrics import precision_recall_fscore_support  # It takes a second to import.
+
+        (labels, predicted, counts), classes = np.array(self.counts).T, np.arange(len(self.classes))
+        precision, recall, _, samples = precision_recall_fscore_support(
+            labels, predicted, labels=classes, sample_weight=counts, zero_division=np.nan
+        )
+        predictions = np.bincount(predicted, counts, len(classes))
         return {
             name: ClassScore(
-                precision=hits[index] / predictions[index] if predictions[index] else None,
-                recall=hits[index] / samples[index] if samples[index] else None,
-                samples=samples[index],
-                predictions=predictions[index],
+                _defined(precision[n]), _defined(recall[n]), int(samples[n]), int(predictions[n])
             )
-            for index, name in enumerate(self.classes)
+            for n, name in enumerate(self.classes)
         }
 
     def matrix(self) -> np.ndarray:
@@ -52,6 +52,28 @@ class Confusion:
         """The label, the prediction and the count of each cell that is not zero, the largest first."""
         named = [(self.classes[row], self.classes[column], count) for row, column, count in self.counts]
         return sorted(named, key=lambda cell: -cell[2])
+
+
+def _defined(value: float) -> float | None:
+    return None if np.isnan(value) else float(value)
+
+
+class Scores(NamedTuple):
+    """`top5` is None for five classes or fewer."""
+
+    top1: float
+    top5: float | None
+    samples: int
+    confusion: Confusion
+
+
+def score(answers: np.ndarray, classes: Sequence[str]) -> Scores:
+    """Score a row for each image: its label, the prediction, and 1 if the label is in the best `TOP_K`."""
+    labels, predicted, in_top5 = answers.T
+    cells, counts = np.unique(answers[:, :2], axis=0, return_counts=True)
+    confusion = Confusion(classes, np.column_stack([cells, counts]).tolist())
+    top5 = float(in_top5.mean()) if len(classes) > TOP_K else None
+    return Scores(float((labels == predicted).mean()), top5, len(labels), confusion)
 
 
 def recorded_confusions(
