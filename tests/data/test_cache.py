@@ -1,3 +1,6 @@
+import errno
+import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -8,9 +11,10 @@ from PIL import Image, ImageFilter
 from support import write_images
 
 from packlight.data import store
-from packlight.data.own_images import read_folder
+from packlight.data.cache_space import Lease
+from packlight.data.own_images import read_folder, read_own
 from packlight.images.augment import random_crop, random_flip
-from packlight.images.decoding import Region, open_image, square_pixels
+from packlight.images.decoding import Region, UnreadableImageError, open_image, square_pixels
 from packlight.networks.classifier import Preprocess
 from packlight.seeds import generator
 
@@ -48,6 +52,42 @@ def test_the_cache_keeps_to_its_limit(samples):
     assert store.open_store(samples, EIGHT, False, 3000)[0].cached
     assert not store.open_store(samples, Preprocess(7, 7), False, 3000)[0].cached
     assert sum(file.stat().st_size for file in Path(".cache/packlight").iterdir()) <= 3000
+
+
+def test_pixels_and_archives_share_the_limit_and_evict_each_other(samples):
+    archive = Path(shutil.make_archive("images", "zip", "images"))
+    limit = sum(Path(item).stat().st_size for item in samples.items) + 1000
+    with Lease(limit).active():
+        first = store.open_store(samples, EIGHT, False, limit)[0]
+    with Lease(limit).active():
+        unpacked = Path(read_own(archive).splits["train"].items[0])
+        assert not store.open_store(samples, Preprocess(7, 7), False, limit)[0].cached
+    assert not first.cached.exists()
+    assert store.open_store(samples, EIGHT, False, limit)[0].cached
+    assert not unpacked.exists()
+
+
+@pytest.mark.parametrize("limit", [0, 1e6])
+def test_a_read_error_that_has_passed_is_forgotten(limit, samples, monkeypatch):
+    def failing(read):
+        def attempt(item, *more):
+            if item == samples.items[3]:
+                raise UnreadableImageError(f"cannot read {item}: {os.strerror(errno.EIO)}")
+            return read(item, *more)
+
+        return attempt
+
+    expected = store.open_store(samples, EIGHT, True)[0].pixels(torch.arange(12))
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "open_image", failing(open_image))
+        patch.setattr(store, "square_pixels", failing(square_pixels))
+        for _ in range(2):
+            skipping, faults = store.open_store(samples, EIGHT, False, limit)
+            assert len(faults) == 1
+    whole, faults = store.open_store(samples, EIGHT, False, limit)
+    assert not faults
+    assert torch.equal(whole.pixels(torch.arange(12)), expected)
+    assert torch.equal(skipping.pixels(torch.arange(11)), expected[torch.arange(12) != 3])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems have their own cache folders")

@@ -14,7 +14,7 @@ import yaml
 from PIL import Image
 from support import cli, fit, pack_bytes, refusal
 
-from packlight.data.layouts import archives
+from packlight.data.cache_space import Lease
 from packlight.data.tasks import TaskSpec, select_tasks
 from packlight.errors import PacklightError
 
@@ -494,15 +494,14 @@ def test_an_archive_writes_only_within_its_folder(members, cause, tmp_path):
     assert [path.name for path in tmp_path.rglob("*") if not path.is_dir()] == ["data.tar"]
 
 
-def test_an_archive_is_unpacked_once_and_within_a_limit(monkeypatch):
+def test_an_archive_is_unpacked_once_and_within_a_limit():
     lay_out("{c}/{n}.png")
     archive = shutil.make_archive("data", "zip", "data")
     first = found(archive).splits["train"].items[0]
-    monkeypatch.setattr(archives, "MAX_BYTES", 5000)
     assert found(archive).splits["train"].items[0] == first
     with zipfile.ZipFile(archive, "a", zipfile.ZIP_DEFLATED) as larger:
         larger.writestr("zeros", bytes(5000))
-    with pytest.raises(PacklightError, match="holds more than"):
+    with pytest.raises(PacklightError, match="holds more than"), Lease(5000).active():
         found(archive)
     Path("cut.zip").write_bytes(Path(archive).read_bytes()[:200])
     with pytest.raises(PacklightError, match="cannot unpack"):

@@ -3,12 +3,16 @@
 import json
 from argparse import Namespace
 from collections import Counter
+from collections.abc import Callable
+from copy import copy
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from packlight.data.checks import describe, unreadable
 from packlight.data.layouts.reading import Choices
 from packlight.data.tasks import Selection, TaskSpec, select_tasks
-from packlight.errors import require
+from packlight.errors import PacklightError, require
 from packlight.files import user_path
 from packlight.report.data_text import as_text
 
@@ -16,26 +20,36 @@ _NAMED = 20  # The most unreadable files that the notes name.
 
 
 def check(options: Namespace) -> int:
-    tasks = {}
-    for task in _selected(options):
-        faults, found = unreadable(task), describe(task)
-        if faults:
-            found["notes"] += [
-                f"{len(faults):,} file(s) are unreadable, which stops `fit`.",
-                *faults[:_NAMED],
-            ]
-        tasks[task.name] = {**found, "unreadable": faults}
-    print(json.dumps({"tasks": tasks}) if options.json else as_text(tasks, most=None))
+    """Print what is found of each task. One that is refused gives the status 1, and stops no other."""
+    tasks, errors = dict[str, Any](), dict[str, str]()
+    for name, select in _readers(options).items():
+        try:
+            tasks |= {task.name: _checked(task) for task in select()}
+        except PacklightError as error:
+            errors[name] = str(error)
+        except OSError as error:
+            errors[name] = f"task {name!r}: {error.filename}: {error.strerror}"
+    if options.json:
+        print(json.dumps({"tasks": tasks, "errors": errors}))
+    elif tasks:
+        print(as_text(tasks, most=None), flush=True)
+    require(not errors, "\n".join(errors.values()))
     return 0
 
 
-def _selected(options: Namespace) -> list[Selection]:
+def _checked(task: Selection) -> dict[str, Any]:
+    faults, found = unreadable(task), describe(task)
+    if faults:
+        found["notes"] += [f"{len(faults):,} file(s) are unreadable, which stops `fit`.", *faults[:_NAMED]]
+    return {**found, "unreadable": faults}
+
+
+def _readers(options: Namespace) -> dict[str, Callable[[], list[Selection]]]:
+    """Return, by name, a function that selects the tasks of each path or entry of the config."""
     choices = Choices.of(options)
     if options.config:
-        from packlight.cli.training import data_for
-
         require(choices == Choices(), "with --config, settings such as `layout` go in the task's entry.")
-        return data_for([*(f"--config={name}" for name in options.config), *options.fit_args]).select()
+        return _of_config([*(f"--config={name}" for name in options.config), *options.fit_args])
     require(options.paths, "give the paths to check, or --config.")
     names = {
         path: Path(user_path(path).resolve().name.removesuffix(".gz")).stem or path for path in options.paths
@@ -46,4 +60,22 @@ def _selected(options: Namespace) -> list[Selection]:
         TaskSpec(name if uses[name] == 1 else path, root=path, **vars(choices))
         for path, name in names.items()
     ]
-    return select_tasks(specs, None, None, 0)
+    return {spec.name: partial(select_tasks, [spec], None, None, 0) for spec in specs}
+
+
+def _of_config(args: list[str]) -> dict[str, Callable[[], list[Selection]]]:
+    from packlight.cli.training import data_for
+
+    data, readers = data_for(args), dict[str, Callable[[], list[Selection]]]()
+    try:
+        tasks = data.select()
+    except (PacklightError, OSError):
+        if data.order or len({spec.name for spec in data.specs}) < max(len(data.specs), 2):
+            raise
+    else:
+        return {"config": lambda: tasks}
+    for spec in data.specs:
+        alone = copy(data)
+        alone.specs = [spec]
+        readers[spec.name] = alone.select
+    return readers

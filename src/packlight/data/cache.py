@@ -3,24 +3,18 @@
 import hashlib
 import json
 import os
-import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from platformdirs import user_cache_path
-
+from packlight.data.cache_space import cache_folder, current_lease, reserve
 from packlight.data.samples import Samples
 from packlight.errors import PacklightError
 from packlight.files import write_atomically
 
-_VERSION = 1  # Raise it when decoding changes.
-
-
-def cache_folder() -> Path:
-    return user_cache_path("packlight", appauthor=False)
+_VERSION = 2  # Raise it when decoding changes.
 
 
 class CacheEntry:
@@ -33,39 +27,46 @@ class CacheEntry:
             with suppress(OSError, TypeError):  # The text of an image that is no file has its hash.
                 status = Path(item).stat()
                 digest.update(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode())
-        folder = cache_folder()
-        self.pixels, self._faults = (folder / f"{digest.hexdigest()}.{end}" for end in ("pixels", "json"))
+        self._name = digest.hexdigest()
+        self.pixels, self._faults = (cache_folder() / f"{self._name}.{end}" for end in ("pixels", "json"))
 
-    def faults(self) -> dict[int, str] | None:
-        """The error of each unreadable image by its index, or None if they have not been checked."""
+    def suspects(self) -> list[int] | None:
+        """Return the indices of the images that were unreadable last time, or None if there was no check."""
         with suppress(OSError, ValueError):
-            return dict(json.loads(self._faults.read_bytes()))
+            return json.loads(self._faults.read_bytes())
         return None
 
-    def keep_faults(self, faults: dict[int, str]) -> None:
+    def keep_suspects(self, faults: Collection[int]) -> None:
         with suppress(PacklightError):  # Without a writable cache the check is only repeated.
-            write_atomically(self._faults, json.dumps(list(faults.items())))
+            write_atomically(self._faults, json.dumps(list(faults)))
 
-    def has_pixels(self, size: int) -> bool:
-        return self.pixels.is_file() and self.pixels.stat().st_size == size
+    def pixels_without(self, faults: Collection[int]) -> Path:
+        """Return the file for the other images. Runs that skip different images never share a file."""
+        skipped = hashlib.sha256(ascii(sorted(faults)).encode()).hexdigest()[:16]
+        return self.pixels.with_suffix(f".{skipped}.pixels") if faults else self.pixels
 
-    def has_room(self, size: int, limit: float) -> bool:
-        """Whether the cache would stay within `limit` bytes, and take at most half of the free space."""
-        try:
-            self.pixels.parent.mkdir(parents=True, exist_ok=True)
-            used = sum(file.stat().st_size for file in self.pixels.parent.glob("*.pixels"))
-        except OSError:
-            return False
-        free = shutil.disk_usage(self.pixels.parent).free
-        return size <= min(limit - used, free / 2) and os.access(self.pixels.parent, os.W_OK)
+    def has_pixels(self, faults: Collection[int], size: int) -> bool:
+        current_lease().keep(self._name)
+        file = self.pixels_without(faults)
+        return file.is_file() and file.stat().st_size == size
+
+    def make_room(self, size: int, limit: float) -> bool:
+        with suppress(OSError):
+            return reserve(self._name, size, limit)
+        return False
 
     @contextmanager
-    def writing_pixels(self) -> Iterator[IO[bytes]]:
-        """A file that takes its name only once it is whole. Other processes may be writing their own."""
-        with tempfile.TemporaryDirectory(dir=self.pixels.parent) as scratch:
+    def writing_pixels(self, faults: Collection[int]) -> Iterator[IO[bytes]]:
+        """Give a file that takes its name once it is whole, and the block has filled `faults`.
+
+        Other processes may be writing their own.
+        """
+        with tempfile.TemporaryDirectory(prefix=f"{self._name}.", dir=self.pixels.parent) as scratch:
             with Path(scratch, "partial").open("wb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
             with suppress(PermissionError):  # On Windows, if another process is reading the same pixels.
-                Path(scratch, "partial").replace(self.pixels)
+                for earlier in self.pixels.parent.glob(f"{self._name}.*.pixels"):
+                    earlier.unlink(missing_ok=True)
+                Path(scratch, "partial").replace(self.pixels_without(faults))

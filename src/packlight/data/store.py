@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -47,16 +48,22 @@ class Store:
         if self.decoded is not None:
             return self.decoded.index_select(0, sent(indices, self.decoded.device))
         batch = np.empty((len(indices), self.preprocess.resize, self.preprocess.resize, 3), np.uint8)
-        if self.cached is not None and self.cached.exists():
-            # Not a memory map, whose pages would count towards the process's memory.
-            with self.cached.open("rb") as file:
-                for image, index in zip(batch, indices.tolist(), strict=True):
-                    file.seek(index * image.nbytes)
-                    file.readinto(image.data)
-        else:
+        if not self._fill_from_cache(batch, indices.tolist()):
             for image, item in zip(batch, self.samples.items[indices.numpy()], strict=True):
                 image[:] = square_pixels(item, self.preprocess)
         return torch.from_numpy(batch)
+
+    def _fill_from_cache(self, batch: np.ndarray, indices: list[int]) -> bool:
+        """Return whether the cached file had all these images. It may be deleted or cut at any time."""
+        if self.cached is not None:
+            # Not a memory map, whose pages would count towards the process's memory.
+            with suppress(OSError), self.cached.open("rb") as file:
+                filled = 0
+                for image, index in zip(batch, indices, strict=True):
+                    file.seek(index * image.nbytes)
+                    filled += file.readinto(image.data)
+                return filled == batch.nbytes
+        return False
 
     def to(self, device: torch.device) -> "Store":
         """The same, with what is in memory on `device`."""
@@ -87,18 +94,31 @@ def open_store(
 
 def _through_cache(samples: Samples, way: Preprocess, limit: float) -> tuple[Path | None, dict[int, str]]:
     entry, each = CacheEntry(samples, replace(way, mean=(), std=())), way.image_bytes
-    faults = entry.faults()
-    if limit and faults is not None and entry.has_pixels((len(samples) - len(faults)) * each):
-        return entry.pixels, faults
-    if limit and entry.has_room(len(samples) * each, limit):
-        with entry.writing_pixels() as file:
-            faults = _visit(samples, lambda item: square_pixels(item, way).tobytes(), file.write)
-        entry.keep_faults(faults)
-        return entry.pixels, faults
+    faults = _still_unreadable(samples, entry.suspects(), way)
+    if limit and faults is not None and entry.has_pixels(faults, (len(samples) - len(faults)) * each):
+        return entry.pixels_without(faults), faults
+    if limit and entry.make_room(len(samples) * each, limit):
+        faults = {}
+        with entry.writing_pixels(faults) as file:
+            faults |= _visit(samples, lambda item: square_pixels(item, way).tobytes(), file.write)
+        entry.keep_suspects(faults)
+        return entry.pixels_without(faults), faults
     if faults is None:
-        faults = _visit(samples, lambda item: open_image(item, way.resize).size, lambda _: None)
-        entry.keep_faults(faults)
+        faults = _unreadable(samples, way)
+        entry.keep_suspects(faults)
     return None, faults
+
+
+def _still_unreadable(samples: Samples, suspects: list[int] | None, way: Preprocess) -> dict[int, str] | None:
+    """Try again the images that failed in an earlier run, since a read error may have passed."""
+    if suspects is None:
+        return None
+    errors = _unreadable(samples.take(np.array(suspects, np.int64)), way)
+    return {suspects[number]: error for number, error in errors.items()}
+
+
+def _unreadable(samples: Samples, way: Preprocess) -> dict[int, str]:
+    return _visit(samples, lambda item: open_image(item, way.resize).size, lambda _: None)
 
 
 def _visit(samples: Samples, read: Callable[[Item], object], keep: Callable[..., object]) -> dict[int, str]:

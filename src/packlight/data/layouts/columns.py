@@ -24,12 +24,18 @@ _NAMES = {
         "label",
         "class|classname|category",
         "labels|classes|categories|(label|class|category)(names?|labels?)|target|choice",
+        "(true|actual|correct|gt|groundtruth|image)(label|class|category)",
         "species|diagnosis|dx|tags?|annotation|groundtruth|y",
         "(label|class|category|target)(id|index|idx|number)",
     ),
     "split": ("split", "is(valid|val|validation|train|training|trainingimage|test)"),
     "box": ("xmin|x1|bbox",),
     "maybe split": ("(data)?(set|subset|split)s?|partition|usage|phase|stage|mode",),
+    "incidental": (
+        "(image|img|file|original)?(width|height|[wh]|size|bytes|length|channels|depth|dpi|format|ext|extension"
+        "|mime(type)?|(source)?urls?|md5|sha[0-9]*|hash|checksum)|[xy](min|max|[012])|bbox|(author|photographer"
+        "|licen[cs]e|copyright|credit|attribution|annotator|date|time|created|updated|modified).*",
+    ),
 }
 YES, NO = {"1", "1.0", "true", "yes"}, {"0", "0.0", "false", "no", ""}
 YES_OR_NO = YES | NO
@@ -52,7 +58,12 @@ def is_header(cells: Sequence[str]) -> bool:
 
 
 def is_known(cell: str) -> bool:
-    return any(_named([cell], role) for role in _NAMES)
+    return any(_named([cell], role) for role in _NAMES if role != "incidental")
+
+
+def is_incidental(name: str) -> bool:
+    """Whether a column of this name tells of the file, as its size or its author, and is never the label."""
+    return bool(_named([name], "incidental"))
 
 
 def _named(header: Sequence[str], role: str) -> list[int]:
@@ -62,19 +73,26 @@ def _named(header: Sequence[str], role: str) -> list[int]:
 
 
 class ColumnFinder:
-    """`cells` has each column's values."""
+    """`cells` has each column's values, and `embedded` are the columns that held the images themselves."""
 
     def __init__(
-        self, file: Path, header: list[str], cells: Sequence[Sequence[str]], choices: Choices
+        self,
+        file: Path,
+        header: list[str],
+        cells: Sequence[Sequence[str]],
+        choices: Choices,
+        embedded: Sequence[int],
     ) -> None:
         self._file, self._header, self._cells, self._choices = file, header, cells, choices
+        self._embedded = list(embedded)
         self._values = [set(column) for column in cells]
 
     def path(self) -> int:
         files = [n for n, own in enumerate(self._cells) if own and all(map(has_image_suffix, own[:20]))]
         first = [n for n, name in enumerate(self._header) if name][:1]
         found = self._one(
-            "path", _named(self._header, "path") or files or _named(self._header, "id") or first
+            "path",
+            self._embedded or _named(self._header, "path") or files or _named(self._header, "id") or first,
         )
         require(found is not None, f"{self._file} has no columns.")
         return found or 0
@@ -97,15 +115,20 @@ class ColumnFinder:
             f"{self._file} lists boxes within images. packlight gives one label to a whole image.",
         )
         binary = [n for n in rest if fmean(value.lower() in YES_OR_NO for value in self._cells[n]) > _MOSTLY]
-        if len(binary) > 1 and not self._is_numbered:
+        if len(binary) > 1 and not self.is_numbered:
             return Columns(path, binary, split, False)
         repeating = [n for n in rest if len(self._values[n]) < len(self._cells[n])] or rest
-        label = self._one("label", repeating)
-        is_list = self._is_numbered and any(map(has_image_suffix, self._cells[path][:1]))
+        varying = [n for n in repeating if len(self._values[n]) > 1] or repeating
+        label = self._one("label", [n for n in varying if not is_incidental(self._header[n])] or varying)
+        is_list = (
+            self.is_numbered
+            and any(map(has_image_suffix, self._cells[path][:1]))
+            and len(self._values[label or 0]) < len(self._cells[path])  # Or they are hashes or captions.
+        )
         return Columns(path, [label or 0], split, not is_list)
 
     @property
-    def _is_numbered(self) -> bool:
+    def is_numbered(self) -> bool:
         return self._header == [str(number + 1) for number in range(len(self._header))]
 
     def _one(self, role: str, candidates: list[int]) -> int | None:

@@ -20,7 +20,7 @@ from packlight.files import user_path
 from packlight.images.decoding import has_image_header
 
 _NEARLY_ALL = 0.9
-_HARMLESS = (*TABLE_SUFFIXES, ".md", ".xml", ".yaml", ".yml", ".py", ".ini", ".db", "")
+_HARMLESS = (*TABLE_SUFFIXES, ".md", ".yaml", ".yml", ".py", ".ini", ".db", "")
 
 
 def read_images(root: Path, choices: Choices, known: Collection[str] = ()) -> Reading:
@@ -52,6 +52,7 @@ def read_images(root: Path, choices: Choices, known: Collection[str] = ()) -> Re
 
 
 def _of_table(file: Path, choices: Choices, known: Collection[str]) -> Reading:
+    require(file.is_file(), f"{file} is a pipe or a device. {EXPECTED}")
     require(not has_image_header(file), f"{file} is an image without a label. {EXPECTED}")
     require(
         not (choices.layout or choices.table), f"{file} is a table, so `layout` and `table` do not apply."
@@ -80,12 +81,18 @@ def _of_table(file: Path, choices: Choices, known: Collection[str]) -> Reading:
 
 def _of_folder(folder: Folder, choices: Choices, known: Collection[str]) -> Reading:
     files, failure = LabelFiles(folder, choices), None
+    reader = None
     try:
         reader = FolderReader(folder, None, known)
         by_folder = reader.read()
     except PacklightError as error:
         by_folder, failure = Reading("", {}), error
-    has_classes = len({label.name for label in by_folder.labels.values()}) > (0 if known else 1)
+    names = {label.name for label in by_folder.labels.values()}
+    has_classes = len(names) > (0 if known else 1)
+    layout = reader.layout if reader and has_classes else None
+    classes = dict[str, str | None].fromkeys(folder.images())
+    classes |= {path: label.name for path, label in by_folder.labels.items() if has_classes}
+    files.adopt_tables_of({*names, *known}, classes)
     sure = [table for table in files.sure if has_classes or table.columns.labels]  # Or it only lists a split.
     tables = sure or ([] if has_classes and not choices.wants_table else files.unsure)
     require(
@@ -93,6 +100,19 @@ def _of_folder(folder: Folder, choices: Choices, known: Collection[str]) -> Read
         " ".join([f"no table in {folder.path} lists its images.", *files.notes]),
     )
     rows = files.rows(tables, known)
+    if not choices.wants_table:
+        embedded = [one for one in (*files.sure, *files.unsure) if one.embedded]
+        if embedded and has_classes:
+            raise ambiguous(
+                f"{embedded[0].file} holds images, and so do the folders beside it.",
+                {
+                    f"layout: {layout}": "the folders are the task",
+                    "label_column: NAME": "the parquet files are",
+                },
+            )
+        unlisted = {path: name for path, name in classes.items() if path not in rows or not rows[path].label}
+        if unlisted:
+            files.refuse_unread(tables, unlisted, layout)
     by_table = _with_folders(rows, by_folder, choices.wants_table) if has_classes else _labelled(rows)
     if by_table and by_table != by_folder.labels:
         touched = {by_folder.labels[path] for path in rows if path in by_folder.labels}
@@ -102,17 +122,13 @@ def _of_folder(folder: Folder, choices: Choices, known: Collection[str]) -> Read
             raise ambiguous(
                 f"the labels in {files.description(tables)} differ from the folders, and cover only "
                 "some images.",
-                {f"layout: {reader.layout}": "the folders are right"}
+                {f"layout: {layout}": "the folders are right"}
                 | {f"table: {folder.relative(str(one.file))}": "the table is right" for one in tables},
             )
         return Reading(files.description(tables), by_table, files.notes)
     if failure:
         raise PacklightError("\n".join([str(failure), *files.notes]))
-    by_folder.notes += files.notes + [
-        f"{folder.relative(str(table.file))} lists the images too. To take labels from it, set "
-        "`label_column`."
-        for table in files.unsure
-    ]
+    by_folder.notes += files.notes
     return by_folder
 
 
@@ -140,7 +156,7 @@ def _with_folders(rows: dict[str, Row], folders: Reading, is_chosen: bool) -> di
     )
     is_list = not any(row.label for row in rows.values())
     if not is_list and (is_chosen or not agree or not (pairs or has_splits)):
-        return _labelled(rows)
+        return _with_other_splits(_labelled(rows), folders.labels)
     renamed = {
         path: Row(
             folders.labels[path].name if path in folders.labels else names.get(row.label or "", row.label),
@@ -163,6 +179,19 @@ def _with_folders(rows: dict[str, Row], folders: Reading, is_chosen: bool) -> di
     return (
         more | folders.labels | {path: one for path, one in more.items() if one.split not in folders.splits}
     )
+
+
+def _with_other_splits(by_table: dict[str, Label], by_folder: dict[str, Label]) -> dict[str, Label]:
+    """Add the class folders of the splits that the tables leave out, if both have the same classes."""
+    covered = {label.split for label in by_table.values()}
+    others = {
+        path: label
+        for path, label in by_folder.items()
+        if label.split not in (None, *covered) and path not in by_table
+    }
+    ours, theirs = ({label.name for label in own.values()} for own in (by_table, others))
+    fits = None not in covered and (theirs <= ours if "train" in covered else ours <= theirs)
+    return by_table | others if fits else by_table
 
 
 def _account_for_the_rest(reading: Reading, folder: Folder) -> None:

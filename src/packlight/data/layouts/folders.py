@@ -9,6 +9,7 @@ from packlight.data.layouts.names import (
     PLAIN_SPLITS,
     class_in_file_name,
     is_generic,
+    means_unlabelled,
     names_images,
     names_masks,
     split_and_rest,
@@ -42,6 +43,7 @@ class FolderReader:
     """Reads `root` as `layout`, or finds which it has. `known` are names that are certainly classes."""
 
     def __init__(self, root: Folder, layout: Layout | None, known: Collection[str]) -> None:
+        root = root.without(lambda name: means_unlabelled(name) and name not in known)
         self._root, self._is_sure, self._known = root, layout is not None, set(known)
         self._reading, self._top = Reading("", {}), unwrapped(root, known)
         self.layout = layout or self._found_layout()
@@ -148,8 +150,11 @@ class FolderReader:
         names = {path: class_in_file_name(composed(Path(path).stem)) for path in _without_masks(folder)}
         classes, is_scored = sorted(set(names.values())), bool(self._known) and split != "train"
         if self._known.issuperset(classes) if is_scored else self.layout == "file_names" and all(classes):
-            self._reading.labels |= {path: Label(name, split) for path, name in names.items()}
-        if not names or next(iter(names)) in self._reading.labels or (split and self._known):
+            self._reading.labels |= {
+                path: Label(name, split) for path, name in names.items() if not means_unlabelled(name)
+            }
+            return
+        if not names or (split and self._known):
             return
         cause = f"{folder.path} holds no class folders."
         if self.layout == "file_names":

@@ -1,20 +1,19 @@
 """The tables that lie beside a folder's images: which of them are labels, and what they say together."""
 
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from packlight.data.layouts.label_text import spellings
 from packlight.data.layouts.locating import Locator
-from packlight.data.layouts.names import PLAIN_SPLITS, split_in
+from packlight.data.layouts.names import PLAIN_SPLITS, names_labels, names_no_labels, split_in
 from packlight.data.layouts.reading import Choices, ambiguous
 from packlight.data.layouts.sheets import SPREADSHEETS, TABLE_SUFFIXES
 from packlight.data.layouts.tables import Row, Table, is_submission
 from packlight.data.layouts.tree import Folder
-from packlight.errors import PacklightError, require
+from packlight.data.layouts.unread import Suspects
+from packlight.errors import PacklightError, listing, require
 
 _MOST_IN_A_FOLDER = 20  # More of one kind are notes on single images, such as boxes or captions.
-_NAMED_AS_LABELS = re.compile("label|ground.?truth|metadata|_classes", re.IGNORECASE)
 
 
 class LabelFiles:
@@ -23,6 +22,7 @@ class LabelFiles:
     def __init__(self, root: Folder, choices: Choices) -> None:
         self._root, self._choices, self._locator = root, choices, Locator(lambda: root)
         self.sure, self.unsure, self.notes = list[Table](), list[Table](), list[str]()
+        self._errors, self._understood = dict[Path, str](), set[Path]()
         if choices.table:
             file = Path(root.path, choices.table)
             require(file.is_file(), f"there is no table {file}.")
@@ -31,10 +31,21 @@ class LabelFiles:
             try:
                 self._consider(file)
             except PacklightError as error:
-                if file.suffix.lower() in (".csv", ".tsv", ".jsonl", *SPREADSHEETS):
+                suffix, self._errors[file] = file.suffix.lower(), str(error)
+                if suffix in (".csv", ".tsv", ".jsonl", ".parquet", *SPREADSHEETS):
                     self.notes.append(f"{self._name(file)} is not read as labels: {error}")
-                    if _NAMED_AS_LABELS.search(file.stem) and file.suffix.lower() not in SPREADSHEETS:
+                    if suffix == ".parquet" or names_labels(file) or "metadata" in file.stem.lower():
                         raise PacklightError(f"{error} To read the folders instead, set `layout`.") from None
+        self._refuse_several_data_sets()
+
+    def _refuse_several_data_sets(self) -> None:
+        """Refuse parquet files of one split in several folders, as a Hub data set's configurations are."""
+        places = {(one.file.parent, one.hint) for one in (*self.sure, *self.unsure) if one.embedded}
+        if len(places) > len({split for _, split in places}):
+            raise ambiguous(
+                f"{self._root.path} has parquet files with images in several folders.",
+                {f"root: {folder}": "only those" for folder in sorted({folder for folder, _ in places})},
+            )
 
     def _name(self, file: Path) -> str:
         return self._root.relative(str(file))
@@ -49,23 +60,52 @@ class LabelFiles:
             return
         if is_submission(file):
             self.notes.append(f"{self._name(file)} is taken for a submission or predictions, not labels.")
+            self._understood.add(file)
             return
         table = self._table(file)
         if not table.lists_images():
             if table.names_files:
                 self.notes.append(f"{self._name(file)} is not read as labels: it lists other images.")
             return
+        self._understood.add(file)
         try:
             columns = table.columns
         except PacklightError:  # That is raised again if the folders give no labels.
             self.unsure.append(table)
             return
-        is_named = _NAMED_AS_LABELS.search(file.stem) and "metadata" not in file.stem.lower()
         if not columns.labels and not (table.hint or columns.split is not None):
+            self._understood.remove(file)
             return
         if columns.labels and not table.names_files and not table.repeats_labels():
             return  # A list of the classes, whose numbers happen to be images' names too.
-        (self.unsure if columns.is_guess and not is_named else self.sure).append(table)
+        (self.unsure if columns.is_guess and not names_labels(file) else self.sure).append(table)
+
+    def adopt_tables_of(self, names: Collection[str], classes: Mapping[str, str | None]) -> None:
+        """Be sure of the tables that give these class `names` to images that have no `classes`."""
+        adopted = [table for table in self.unsure if table.take_column_of(names, classes)]
+        self.sure += adopted
+        self.unsure = [table for table in self.unsure if table not in adopted]
+
+    def refuse_unread(self, read: list[Table], classes: Mapping[str, str | None], layout: str | None) -> None:
+        """Refuse any file but those `read` that may hold other labels than `classes` for these images."""
+        folders = {f"layout: {layout}": "the folders are the classes"} if layout else {}
+        chosen = {f"table: {self._name(one.file)}": "only that table has labels" for one in read[:1]}
+        for table in self.unsure:
+            is_exam = table.hint == "test" and not names_labels(table.file)  # Its images may have no labels.
+            if table not in read and not is_exam and (columns := table.other_labels(classes)):
+                raise ambiguous(
+                    f"{self._name(table.file)} in {self._root.path} lists the images, and its "
+                    f"{listing(columns, 3)} may be their labels.",
+                    folders | {f"label_column: {name}": f"such as {own}" for name, own in columns.items()},
+                )
+        files = (Path(one) for folder in self._root.walk() for one in folder.others)
+        unread = (file for file in files if file not in self._understood and file.is_file())
+        for file in Suspects(self._root, classes).among(unread):
+            cause = (
+                f"{self._name(file)} in {self._root.path} names images, and may hold their labels, but it "
+                f"is not read. {self._errors.get(file, 'Save them as CSV, with the columns path and label.')}"
+            )
+            raise ambiguous(cause, folders | chosen) if folders or chosen else PacklightError(cause)
 
     def rows(self, tables: list[Table], known: Collection[str]) -> dict[str, Row]:
         """What the tables say of each image, with the splits that their names or the images' folders give."""
@@ -115,10 +155,17 @@ class LabelFiles:
 
 def _candidates(root: Folder) -> Iterator[Path]:
     for folder in root.walk():
-        files = [Path(one) for one in folder.others if one.lower().endswith((*TABLE_SUFFIXES, *SPREADSHEETS))]
+        files = [Path(one) for one in folder.others if one.lower().endswith(TABLE_SUFFIXES)]
         for suffix in sorted({file.suffix for file in files}):
             own = [file for file in files if file.suffix == suffix]
-            yield from (one for one in own if len(own) <= _MOST_IN_A_FOLDER or one.stem in PLAIN_SPLITS)
+            are_few = len(own) <= _MOST_IN_A_FOLDER or suffix == ".parquet"
+            for file in own:
+                is_special = file.exists() and not file.is_file()  # Opening a pipe would block.
+                is_other = names_no_labels(file) and suffix.lower() in (".txt", ".lst")
+                if (are_few or file.stem in PLAIN_SPLITS or names_labels(file)) and not (
+                    is_special or is_other
+                ):
+                    yield file
 
 
 def _is_constant(rows: dict[str, Row]) -> bool:

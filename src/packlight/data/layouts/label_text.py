@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 
+from packlight.data.layouts.names import means_unlabelled
 from packlight.errors import require
 from packlight.images.listing import composed
 
@@ -25,7 +26,9 @@ def class_name(cell: str, where: str) -> str | None:
             listed = ast.literal_eval(cell)
             require(len(listed) == 1, f"{where}: {cell} is a list of labels. {SEVERAL}.")
             cell = str(listed[0])
-    return composed(cell)
+    require(not cell.startswith('{"choices"'), f"{where}: {cell} is a list of labels. {SEVERAL}.")
+    require("\n" not in cell, f"{where}: the label {cell[:40]!r} has several lines. Is a quote left open?")
+    return None if means_unlabelled(cell) else composed(cell)
 
 
 def refuse_combinations(labels: set[str], where: str) -> None:

@@ -1,11 +1,14 @@
 """The files that a table's rows stand for: by path, by name or by id."""
 
+import html
 import os
 import re
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from packlight.data.layouts.names import names_masks, split_in
 from packlight.data.layouts.reading import ambiguous
@@ -31,6 +34,10 @@ def is_absolute(text: str) -> bool:
     return bool(_ELSEWHERE.match(text))
 
 
+def is_file(path: str) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113  Path's version raises if a cell is too long for a name.
+
+
 def beside(table: Path, text: str) -> str:
     return str(tidy(as_path(text, table.parent)))
 
@@ -40,6 +47,18 @@ class Locator:
 
     def __init__(self, scope: Callable[[], Folder]) -> None:
         self.scope, self._index = cache(scope), cache(self._indexed)
+
+    def unescaped(self, table: Path, text: str) -> str:
+        """Undo the escapes of a URL or of HTML, unless an image has the name as it is written."""
+        bare = re.sub(r"^(\w+://[^?]*\.\w+)\?.*", r"\1", text)  # A signed URL has a query after the name.
+        forms = dict.fromkeys([text, unquote(bare), html.unescape(text), unquote(bare.replace("+", " "))])
+        if len(forms) == 1:
+            return text
+        found = chain(
+            (form for form in forms if is_file(beside(table, form))),
+            (form for form in forms if self._candidates(_parts(form)[-1:], 0, True)),
+        )
+        return next(found, text)
 
     def search(self, table: Path, rows: Sequence[Wanted]) -> list[str | None]:
         """Each row's image, by the longest end of its path with which the most are found."""
@@ -99,8 +118,9 @@ def _parts(text: str) -> Parts:
 
 
 def _key(parts: Parts, by_id: bool) -> Parts:
-    """An id lacks the extension, a spreadsheet's zeros and the hash that Label Studio adds."""
+    """An id lacks the extension, a spreadsheet's zeros, and the hash and underscores of Label Studio."""
     if not by_id:
         return parts
     name = parts[-1].rpartition(".")[0] if has_image_suffix(parts[-1]) else parts[-1]
+    name = name.replace(" ", "_")
     return (*parts[:-1], re.sub(r"^0+(?=\d+$)|(?<=\d)\.0$|^[0-9a-f]{8}-(?![0-9a-f]{4}-)", "", name))

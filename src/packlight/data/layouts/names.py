@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from pathlib import Path
 
 _STEMS = {
     "train": "train|training|trainval",
@@ -22,6 +23,17 @@ _GENERIC = re.compile(
     "|labell?ed|unlabell?ed|unknown|pred|predict|predictions?|samples?|examples?|demo|figures?|figs|plots|docs?"
     "|assets|static|screenshots|results|outputs?|inputs?|meta|metadata|lists|splits|src|scripts|notebooks"
     "|models|logs|runs|checkpoints|tmp|backup|archive"
+)
+_UNLABELLED = re.compile(
+    "((no|without|missing|needs?)(labels?|annotations?)|no(class|category)|to(label|sort|annotate|classify)"
+    "|(un|non|not|notyet|tobe)(labell?ed|annotated|sorted|classified|categori[sz]ed|tagged|assigned))"
+    f"({_IMAGES}|data|set)?"
+)
+_LABEL_FILE = re.compile("label|ground.?truth|_classes", re.IGNORECASE)
+_OTHER_FILE = re.compile(
+    r"(^|[\W_])(readme|licen[cs]es?|credits|attributions?|change(log|s)|checksums?|hashes|(md5|sha\d+)(sums?)?"
+    r"|logs?|thumbs\.db|desktop\.ini)($|\.)|\.(py|ipynb|sh|bat|sfv|torrent)$",
+    re.IGNORECASE,
 )
 
 
@@ -48,6 +60,21 @@ def split_in(*names: str) -> str | None:
 
 def is_generic(name: str) -> bool:
     return _consists_of(name, _GENERIC.pattern)
+
+
+@lru_cache(4096)
+def means_unlabelled(name: str) -> bool:
+    """Whether a folder's name or a label says that there is no label, as `no_label` and `unsorted` do."""
+    return bool(_UNLABELLED.fullmatch(re.sub(r"[\W_\d]", "", name.lower())))
+
+
+def names_labels(file: Path) -> bool:
+    return bool(_LABEL_FILE.search(file.stem))
+
+
+def names_no_labels(file: Path) -> bool:
+    """Whether a file is named as a README, a licence, checksums, a log or a program is."""
+    return bool(_OTHER_FILE.search(file.name)) and not names_labels(file)
 
 
 def names_images(name: str) -> bool:

@@ -1,18 +1,22 @@
 """One table of labels: what it says of each image."""
 
+import os
 import re
-from functools import cache, cached_property, partial
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from packlight.data.layouts.columns import YES, YES_OR_NO, ColumnFinder, Columns
+from packlight.data.layouts.columns import YES, YES_OR_NO, ColumnFinder, Columns, is_incidental
 from packlight.data.layouts.label_text import SEVERAL, class_name, refuse_combinations
-from packlight.data.layouts.locating import Locator, Wanted, beside, is_absolute
-from packlight.data.layouts.names import split_in
+from packlight.data.layouts.locating import Locator, Wanted, beside, is_absolute, is_file
+from packlight.data.layouts.names import means_unlabelled, split_in
 from packlight.data.layouts.reading import Choices
 from packlight.data.layouts.sheets import read_sheet
+from packlight.data.layouts.unread import could_be_other_labels
 from packlight.errors import PacklightError, listing, require
-from packlight.images.listing import has_image_suffix
+from packlight.images.listing import composed, has_image_suffix
 
 _NOT_LABELS = re.compile(r"submission|sample_?sub|predictions?|\bpreds?\b", re.IGNORECASE)
 
@@ -33,11 +37,11 @@ class Table:
 
     def __init__(self, file: Path, choices: Choices, locator: Locator, hint: str | None) -> None:
         self.file, self.hint, self._choices, self._locator = file, hint, choices, locator
-        self._header, rows = read_sheet(file)
+        self._header, rows, self._unit, self.embedded = read_sheet(file)
         self._lines = [line for line, _ in rows]
         self._cells = [[cells[number] for _, cells in rows] for number in range(len(self._header))]
-        self._finder = ColumnFinder(file, self._header, self._cells, choices)
-        self._texts = self._cells[self._finder.path()]
+        self._finder = ColumnFinder(file, self._header, self._cells, choices, self.embedded)
+        self._texts = [locator.unescaped(file, text) for text in self._cells[self._finder.path()]]
         self.notes: list[str] = []
 
     @cached_property
@@ -54,17 +58,55 @@ class Table:
 
     @property
     def names_files(self) -> bool:
-        return any(map(has_image_suffix, self._texts[:20]))
+        return bool(self.embedded) or any(map(has_image_suffix, self._texts[:20]))
 
     def lists_images(self) -> bool:
         """Whether it is about the images that are being searched, as a list of classes or a log is not."""
         enough = min(len(self._texts), self._locator.scope().count) / 2
+        return self._images is None or sum(map(bool, self._images)) >= max(enough, 1)
+
+    @cached_property
+    def _images(self) -> list[str | None] | None:
+        """Each row's image, or None if the table names images, though not yet one by one."""
         try:
-            return sum(
-                map(bool, self._found([Wanted(text, None, self.hint) for text in self._texts]))
-            ) >= max(enough, 1)
-        except PacklightError:  # It names them, though not yet one by one.
-            return True
+            return self._found([Wanted(text, None, self.hint) for text in self._texts])
+        except PacklightError:
+            return None
+
+    def _classes_by_row(self, classes: Mapping[str, str | None]) -> list[Collection[str]]:
+        if self._images is None:
+            return [set(filter(None, classes.values()))] * len(self._texts)
+        return [[name] if (name := classes.get(image or "")) else [] for image in self._images]
+
+    def take_column_of(self, names: Collection[str], classes: Mapping[str, str | None]) -> bool:
+        """If its images have no `classes` yet, take as its labels the one column that holds only `names`."""
+        if self._choices.label_column or any(self._classes_by_row(classes)):
+            return False
+        fitting = [
+            name
+            for name, cells in zip(self._header, self._cells, strict=True)
+            if any(cells) and {composed(cell) for cell in cells if cell} <= set(names)
+        ]
+        if len(fitting) == 1:
+            choices = replace(self._choices, label_column=fitting[0])
+            self.columns = ColumnFinder(self.file, self._header, self._cells, choices, self.embedded).all()
+        return len(fitting) == 1
+
+    def other_labels(self, classes: Mapping[str, str | None]) -> dict[str, str]:
+        """Return the columns that could be other labels than `classes`, with some of their values."""
+        if self._images and not any(image in classes for image in self._images if image):
+            return {}
+        others = [n for n in range(len(self._header)) if n != self._finder.path()]
+        numbers = [n for n in others if all(map(str.isdecimal, self._cells[n]))]
+        if self._finder.is_numbered and len(numbers) == 4:  # They are boxes.
+            others = [n for n in others if n not in numbers]
+        own = self._classes_by_row(classes)
+        return {
+            self._header[n]: listing(dict.fromkeys(self._cells[n]), 3)
+            for n in others
+            if not (is_incidental(self._header[n]) or all(map(split_in, self._cells[n])))
+            and could_be_other_labels(self._cells[n], own)
+        }
 
     def repeats_labels(self) -> bool:
         numbers = self.columns.labels
@@ -79,25 +121,34 @@ class Table:
             earlier, earlier_line = listed.setdefault(file, (Row(label, split), line)) if file else (None, 0)
             if earlier and earlier != (label, split):
                 raise PacklightError(
-                    f"{self.file}, line {line}: line {earlier_line} has this image with another "
+                    f"{self._at(line)}: {self._unit} {earlier_line} has this image with another "
                     + ("split." if earlier.label == label else f"label. {SEVERAL}.")
                 )
+        if repeats := sum(map(bool, files)) - len(listed):
+            self.notes.append(
+                f"{repeats:,} row(s) of {self.file.name} repeat an earlier one, and count once."
+            )
         return {file: row for file, (row, _) in listed.items()}
+
+    def _at(self, line: int) -> str:
+        return f"{self.file}, {self._unit} {line}"
 
     def _labels(self) -> list[str | None]:
         numbers, where = self.columns.labels, str(self.file)
         if len(numbers) != 1:
             return [self._hot(numbers, row) for row in range(len(self._lines))]
-        cells, name_of = self._cells[numbers[0]], cache(partial(class_name, where=where))
-        labels = list(map(name_of, cells))
+        cells = self._cells[numbers[0]]
+        first_lines = dict(zip(reversed(cells), reversed(self._lines), strict=True))
+        names = {cell: class_name(cell, self._at(first_lines[cell])) for cell in dict.fromkeys(cells)}
+        labels = [names[cell] for cell in cells]
         if self._choices.label_column is None:
             refuse_combinations(set(filter(None, labels)), where)
         if missing := [
-            (line, cell) for line, cell in zip(self._lines, cells, strict=True) if not name_of(cell)
+            (line, cell) for line, cell in zip(self._lines, cells, strict=True) if not names[cell]
         ]:
             written = listing(dict.fromkeys(cell for _, cell in missing))
             self.notes.append(
-                f"{len(missing):,} row(s) of {self.file.name} have no label ({written}), from line "
+                f"{len(missing):,} row(s) of {self.file.name} have no label ({written}), from {self._unit} "
                 f"{missing[0][0]} on."
             )
         return labels
@@ -105,17 +156,17 @@ class Table:
     def _hot(self, numbers: list[int], row: int) -> str | None:
         if odd := [n for n in numbers if self._cells[n][row].lower() not in YES_OR_NO]:
             raise PacklightError(
-                f"{self.file}, line {self._lines[row]}: {self._header[odd[0]]!r} is "
+                f"{self._at(self._lines[row])}: {self._header[odd[0]]!r} is "
                 f"{self._cells[odd[0]][row]!r}, "
                 "where a one-hot column has 0 or 1. If one column is the label, name it with `label_column`."
             )
         hot = [self._header[n] for n in numbers if self._cells[n][row].lower() in YES]
         if len(hot) > 1:
             raise PacklightError(
-                f"{self.file}, line {self._lines[row]}: the image has the labels {listing(hot)}. {SEVERAL}. "
+                f"{self._at(self._lines[row])}: the image has the labels {listing(hot)}. {SEVERAL}. "
                 "To learn one of those columns, name it with `label_column`."
             )
-        return hot[0] if hot and hot[0].lower() not in ("unlabeled", "unlabelled") else None  # Roboflow's.
+        return hot[0] if hot and not means_unlabelled(hot[0]) else None
 
     def _splits(self) -> list[str | None]:
         if (number := self.columns.split) is None:
@@ -127,15 +178,13 @@ class Table:
             splits = {cell: flagged if cell.lower() in YES else other for cell in splits}
         for line, cell in zip(self._lines, self._cells[number], strict=True):
             if not splits[cell]:
-                raise PacklightError(
-                    f"{self.file}, line {line}: the split is {cell!r}. Use train, val or test."
-                )
+                raise PacklightError(f"{self._at(line)}: the split is {cell!r}. Use train, val or test.")
         return [splits[cell] for cell in self._cells[number]]
 
     @cached_property
     def _direct(self) -> list[str | None]:
         paths = (beside(self.file, text) for text in self._texts)
-        return [path if Path(path).is_file() else None for path in paths]
+        return [path if is_file(path) else None for path in paths]
 
     def _found(self, wanted: list[Wanted]) -> list[str | None]:
         direct = sum(map(bool, self._direct))
@@ -150,14 +199,17 @@ class Table:
         neighbour = self.file if found is self._direct else Path(next(filter(None, found), self.file))
         for line, row, file, direct in zip(self._lines, wanted, found, self._direct, strict=True):
             if not row.text:
-                raise PacklightError(f"{self.file}, line {line}: the path is empty.")
+                raise PacklightError(f"{self._at(line)}: the path is empty.")
             if not (file or direct) and is_absolute(row.text) and not Path(row.text).parent.is_dir():
                 raise PacklightError(
-                    f"{self.file}, line {line}: {row.text} is an absolute path or a URL from another "
+                    f"{self._at(line)}: {row.text} is an absolute path or a URL from another "
                     "computer, "
                     "and no image here ends as it does. Give the images' folder with `images`."
                 )
-            files.append(file or (None if direct or not row.label else beside(neighbour, row.text)))
+            expected = None if file or direct or not row.label else beside(neighbour, row.text)
+            if expected and os.path.exists(expected) and not is_file(expected):  # noqa: PTH110  See `is_file`.
+                raise PacklightError(f"{self._at(line)}: {row.text} is a folder, a pipe or a device.")
+            files.append(file or expected)
         require(
             any(found) or self.names_files or not wanted,
             f"no image is named like {listing(self._texts[:3])} in {self.file}. Give the images' folder with "

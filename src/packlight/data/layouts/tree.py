@@ -1,14 +1,14 @@
 """A folder and all below it, listed once."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 
 from packlight.errors import require
-from packlight.images.listing import composed, is_image, visible_entries
+from packlight.images.listing import Entry, composed, entries_below
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +48,12 @@ class Folder:
         """A path below it as a message or a setting gives it."""
         return path.removeprefix(self.path.rstrip(os.sep) + os.sep).replace(os.sep, "/")
 
+    def without(self, is_unwanted: Callable[[str], bool]) -> "Folder":
+        """Return it without the folders, at any depth, whose names are unwanted."""
+        return replace(
+            self, folders=[one.without(is_unwanted) for one in self.folders if not is_unwanted(one.name)]
+        )
+
     def only(self, pattern: str) -> "Folder":
         """With just the images that match a shell pattern, or lie in a folder that does."""
         wanted = composed(pattern).replace("\\", "/").removeprefix("./").rstrip("/")
@@ -65,15 +71,17 @@ class Folder:
         return kept
 
 
-def scan(path: Path, ancestors: frozenset[Path] = frozenset()) -> Folder:
-    """Follows symlinks, except those back up the tree, and leaves out hidden and system files."""
-    folder, inside = Folder(str(path), [], [], []), ancestors | {path.resolve()}
-    for entry in visible_entries(path):
-        if not entry.is_dir():
-            (folder.own if is_image(entry) else folder.others).append(entry.path)
-        elif Path(entry.path).resolve() not in inside:
-            folder.folders.append(scan(Path(entry.path), inside))
-    return folder
+def scan(path: Path) -> Folder:
+    return _folder(str(path), entries_below(path))
+
+
+def _folder(path: str, entries: list[Entry]) -> Folder:
+    return Folder(
+        path,
+        [one.path for one in entries if one.is_image],
+        [_folder(one.path, one.inside) for one in entries if one.inside is not None],
+        [one.path for one in entries if one.inside is None and not one.is_image],
+    )
 
 
 def tidy(path: Path) -> Path:
