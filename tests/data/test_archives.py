@@ -43,9 +43,11 @@ def test_a_damaged_tar_is_refused(damage):
         for folder in sorted(write_images("images", "abc", 12).iterdir()):
             at = archive.offset + 512
             archive.add(folder, folder.name)
-    Path("data.tar").write_bytes(damage(content.getvalue(), at))
-    with pytest.raises(PacklightError, match=r"data\.tar: it is damaged"):
-        selected("data.tar")
+    Path("download").mkdir()
+    Path("download/data.tar").write_bytes(damage(content.getvalue(), at))
+    for root in ("download", "download/data.tar"):
+        with pytest.raises(PacklightError, match=r"data\.tar: it is damaged"):
+            selected(root)
 
 
 def test_a_cut_zip_is_not_taken_for_the_zip_within_it():

@@ -214,6 +214,7 @@ def test_a_csv_gives_the_task_of_the_folder(text):
         (b"path,label\na.png,cat, tabby\n", "line 2: more cells"),
         (b"path,label\na.png,cat\na.png,dog\n", "line 3: line 2 has this image"),
         (b"path,label\na.png,cat\nb.png,Cat\n", "'Cat' and 'cat'"),
+        (b"path,label\na.png,cat\nb.png,cat.\n", "'cat' and 'cat.'"),
         (b"path,label,split\na.png,cat,2\n", "line 2: the split is '2'"),
         (b"path,label,split\na.png,cat,train\nb.png,dog,val\n", "no training images of 'dog'"),
         (b"file,image,label\na.png,b.png,cat\n", "could each be the path"),

@@ -9,6 +9,7 @@ import pickle
 import shutil
 import sqlite3
 import zipfile
+from contextlib import nullcontext
 from pathlib import Path
 from urllib.parse import quote
 
@@ -150,7 +151,10 @@ COMPARED = {
     "cut.json": lambda rows: json.dumps(dict(rows))[:-1],
 }
 REFUSED = {
-    "columns.json": lambda rows: json.dumps({"x": [path for path, _ in rows], "y": [0, 1] * 6}),
+    "blank.csv": lambda rows: table([(path, "") for path, _ in rows]),
+    "columns.json": lambda rows: json.dumps(
+        {"x": [path for path, _ in rows], "y": [0, 1] * (len(rows) // 2)}
+    ),
     "rows.pkl": pickle.dumps,
     "arrays.npz": lambda rows: (
         lambda path: np.savez_compressed(path, x=[one for one, _ in rows], y=[0, 1] * 6)
@@ -160,6 +164,7 @@ REFUSED = {
     "ids.csv": lambda rows: table([(Path(path).stem, label) for path, label in rows]).encode("utf-16"),
 }
 HARMLESS = {
+    "files.xlsx": lambda rows: pd.DataFrame({"file": [path for path, _ in rows]}).to_excel,
     "README.md": lambda rows: [
         "# Pets",
         *(f"{path} is {'very ' * n}nice" for n, (path, _) in enumerate(rows)),
@@ -208,6 +213,25 @@ def test_a_file_that_adds_no_labels_blocks_nothing(name):
     lay_out(BY_CLASS)
     put(name, (READ | COMPARED | HARMLESS)[name](BY_CLASS))
     assert labels() == [label for _, label in BY_CLASS]
+
+
+@pytest.mark.parametrize("stem", ["été ({})", "猫{}", "2024-01-{:02}"])
+@pytest.mark.parametrize("name", ["flat.yaml", "stems.yaml", "wide.csv", "old.xls", "files.txt"])
+def test_any_name_is_found_in_any_encoding(stem, name):
+    rows = [(f"{path[:5]}/{stem.format(n)}.jpg", label) for n, (path, label) in enumerate(BY_SITE)]
+    lay_out(rows)
+    put(name, (COMPARED | REFUSED | HARMLESS)[name](rows))
+    with nullcontext() if name in HARMLESS else pytest.raises(PacklightError, match=name):
+        found()
+
+
+def test_numbered_images_are_named_by_their_ids_and_not_by_epochs():
+    lay_out([(f"{PETS[n // 6]}/{n}.jpg", None) for n in range(12)])
+    put("metrics.csv", ["epoch,phase_of_task", *(f"{n},{n % 3}" for n in range(12))])
+    assert found().classes == list(PETS)
+    put("x.yaml", yaml.safe_dump(dict(enumerate(["wild", "tame"] * 6))))
+    with pytest.raises(PacklightError, match=r"x\.yaml"):
+        found()
 
 
 def test_a_file_is_named_where_there_are_no_class_folders_either():

@@ -36,7 +36,7 @@ class Lease:
 
     def __init__(self, limit: float) -> None:
         self.limit = limit  # In bytes, for the whole cache.
-        self._token, self._lock = secrets.token_hex(8), FileLock("")
+        self._token = secrets.token_hex(8)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Lease, (self.limit,)
@@ -58,7 +58,7 @@ class Lease:
             if not listed.exists():
                 _leased(folder)
                 self._lock = FileLock(listed.with_suffix(".lock"), thread_local=False, blocking=False)
-                self._lock.acquire()
+                self._lock.acquire()  # It is released when it is garbage.
             with listed.open("a", encoding="utf-8") as file:
                 print(entry, file=file)
             os.utime(folder / f"{entry}.size")

@@ -67,7 +67,7 @@ def entries_below(folder: Path) -> list[Entry]:
         require(next(visits) <= most, f"the links in {folder} lead to the same folders over and over.")
         paths = (os.path.join(path, one.name) for one in names[real])  # noqa: PTH118  A Path is slow to make.
         return [
-            Entry(own, one.is_image, one.target and entries(own, one.target, depth + 1))
+            Entry(own, one.is_image, entries(own, one.target, depth + 1) if one.target else None)
             for own, one in zip(paths, names[real], strict=True)
         ]
 

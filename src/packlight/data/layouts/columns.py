@@ -118,8 +118,7 @@ class ColumnFinder:
         if len(binary) > 1 and not self.is_numbered:
             return Columns(path, binary, split, False)
         repeating = [n for n in rest if len(self._values[n]) < len(self._cells[n])] or rest
-        varying = [n for n in repeating if len(self._values[n]) > 1] or repeating
-        label = self._one("label", [n for n in varying if not is_incidental(self._header[n])] or varying)
+        label = self._one("label", [n for n in repeating if len(self._values[n]) > 1] or repeating)
         is_list = (
             self.is_numbered
             and any(map(has_image_suffix, self._cells[path][:1]))

@@ -10,7 +10,7 @@ from packlight.data.layouts.folders import EXPECTED, FolderReader
 from packlight.data.layouts.label_files import LabelFiles
 from packlight.data.layouts.label_text import spellings
 from packlight.data.layouts.locating import Locator
-from packlight.data.layouts.names import is_generic, split_in
+from packlight.data.layouts.names import is_generic, names_no_labels, split_in
 from packlight.data.layouts.reading import Choices, Label, Reading, ambiguous
 from packlight.data.layouts.sheets import TABLE_SUFFIXES
 from packlight.data.layouts.tables import Row, Table, is_submission
@@ -18,6 +18,7 @@ from packlight.data.layouts.tree import Folder, scan, tidy
 from packlight.errors import PacklightError, listing, require
 from packlight.files import user_path
 from packlight.images.decoding import has_image_header
+from packlight.images.listing import visible_entries
 
 _NEARLY_ALL = 0.9
 _HARMLESS = (*TABLE_SUFFIXES, ".md", ".yaml", ".yml", ".py", ".ini", ".db", "")
@@ -26,8 +27,8 @@ _HARMLESS = (*TABLE_SUFFIXES, ".md", ".yaml", ".yml", ".py", ".ini", ".db", "")
 def read_images(root: Path, choices: Choices, known: Collection[str] = ()) -> Reading:
     """Paths in the result are absolute. `known` are the classes of the task, if it is trained already."""
     require(root.exists(), f"there is no folder or table {root}. {EXPECTED}")
-    if is_archive(root):
-        root = unpacked(root)
+    if archive := root if is_archive(root) else _only_archive(root):
+        root = unpacked(archive)
     if not root.is_dir():
         return _of_table(tidy(root), choices, known)
     whole = scan(tidy(root))
@@ -49,6 +50,13 @@ def read_images(root: Path, choices: Choices, known: Collection[str] = ()) -> Re
         _refuse_twins(reading)
     _account_for_the_rest(reading, folder)
     return reading
+
+
+def _only_archive(root: Path) -> Path | None:
+    """Return the archive in a folder that holds nothing else but a README or the like."""
+    paths = map(Path, visible_entries(root) if root.is_dir() else [])
+    found = [path for path in paths if not (names_no_labels(path) and path.is_file())]
+    return found[0] if len(found) == 1 and is_archive(found[0]) else None
 
 
 def _of_table(file: Path, choices: Choices, known: Collection[str]) -> Reading:
@@ -87,12 +95,11 @@ def _of_folder(folder: Folder, choices: Choices, known: Collection[str]) -> Read
         by_folder = reader.read()
     except PacklightError as error:
         by_folder, failure = Reading("", {}), error
-    names = {label.name for label in by_folder.labels.values()}
-    has_classes = len(names) > (0 if known else 1)
+    has_classes = len({label.name for label in by_folder.labels.values()}) > (0 if known else 1)
     layout = reader.layout if reader and has_classes else None
     classes = dict[str, str | None].fromkeys(folder.images())
     classes |= {path: label.name for path, label in by_folder.labels.items() if has_classes}
-    files.adopt_tables_of({*names, *known}, classes)
+    files.adopt_tables_of({*filter(None, classes.values()), *known}, classes)
     sure = [table for table in files.sure if has_classes or table.columns.labels]  # Or it only lists a split.
     tables = sure or ([] if has_classes and not choices.wants_table else files.unsure)
     require(

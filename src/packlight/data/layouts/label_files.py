@@ -74,7 +74,8 @@ class LabelFiles:
             self.unsure.append(table)
             return
         if not columns.labels and not (table.hint or columns.split is not None):
-            self._understood.remove(file)
+            if file.suffix.lower() not in (".parquet", *SPREADSHEETS):  # Text may have labels in any shape.
+                self._understood.remove(file)
             return
         if columns.labels and not table.names_files and not table.repeats_labels():
             return  # A list of the classes, whose numbers happen to be images' names too.
@@ -90,6 +91,10 @@ class LabelFiles:
         """Refuse any file but those `read` that may hold other labels than `classes` for these images."""
         folders = {f"layout: {layout}": "the folders are the classes"} if layout else {}
         chosen = {f"table: {self._name(one.file)}": "only that table has labels" for one in read[:1]}
+        for table in read:
+            if table.is_blank_for(classes):
+                cause = f"{self._name(table.file)} in {self._root.path} lists the images, and labels none."
+                raise ambiguous(cause, folders)
         for table in self.unsure:
             is_exam = table.hint == "test" and not names_labels(table.file)  # Its images may have no labels.
             if table not in read and not is_exam and (columns := table.other_labels(classes)):
@@ -160,11 +165,10 @@ def _candidates(root: Folder) -> Iterator[Path]:
             own = [file for file in files if file.suffix == suffix]
             are_few = len(own) <= _MOST_IN_A_FOLDER or suffix == ".parquet"
             for file in own:
-                is_special = file.exists() and not file.is_file()  # Opening a pipe would block.
-                is_other = names_no_labels(file) and suffix.lower() in (".txt", ".lst")
-                if (are_few or file.stem in PLAIN_SPLITS or names_labels(file)) and not (
-                    is_special or is_other
-                ):
+                if file.exists() and not file.is_file():  # Opening a pipe would block.
+                    continue
+                is_prose = names_no_labels(file) and suffix.lower() in (".txt", ".lst")
+                if (are_few or file.stem in PLAIN_SPLITS or names_labels(file)) and not is_prose:
                     yield file
 
 

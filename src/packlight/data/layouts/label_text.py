@@ -2,6 +2,7 @@
 
 import ast
 import re
+import unicodedata
 from collections.abc import Collection
 from contextlib import suppress
 
@@ -54,7 +55,8 @@ def spellings(labels: Collection[str], known: Collection[str], where: str) -> di
     seen: dict[str, str] = {}
     for label in sorted(labels):
         name = classes.setdefault(whole[label], whole[label] if is_mixed else label)
-        other = seen.setdefault("".join(filter(str.isprintable, " ".join(name.casefold().split()))), name)
+        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")
+        other = seen.setdefault("".join(filter(str.isprintable, plain)), name)
         require(
             other == name, f"{where} has the labels {other!r} and {name!r}. Make them equal, or more unlike."
         )

@@ -19,6 +19,9 @@ from packlight.errors import PacklightError, listing, require
 from packlight.images.listing import composed, has_image_suffix
 
 _NOT_LABELS = re.compile(r"submission|sample_?sub|predictions?|\bpreds?\b", re.IGNORECASE)
+_COUNTERS = re.compile(
+    "epochs?|steps?|iter(ation)?s?", re.IGNORECASE
+)  # They only look like the ids of images.
 
 
 class Row(NamedTuple):
@@ -92,9 +95,16 @@ class Table:
             self.columns = ColumnFinder(self.file, self._header, self._cells, choices, self.embedded).all()
         return len(fitting) == 1
 
+    def is_blank_for(self, classes: Mapping[str, str | None]) -> bool:
+        """Whether it lists images that have `classes`, and has a column of labels without any label."""
+        is_blank = len(self.columns.labels) == 1 and not any(self._cells[self.columns.labels[0]])
+        return is_blank and any(self._classes_by_row(classes))
+
     def other_labels(self, classes: Mapping[str, str | None]) -> dict[str, str]:
         """Return the columns that could be other labels than `classes`, with some of their values."""
         if self._images and not any(image in classes for image in self._images if image):
+            return {}
+        if _COUNTERS.fullmatch(self._header[self._finder.path()]):
             return {}
         others = [n for n in range(len(self._header)) if n != self._finder.path()]
         numbers = [n for n in others if all(map(str.isdecimal, self._cells[n]))]

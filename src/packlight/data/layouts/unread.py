@@ -1,6 +1,7 @@
 """The guard against labels that were not read: in any format, a file that names the images may hold them."""
 
 import bz2
+import codecs
 import gzip
 import html
 import lzma
@@ -8,6 +9,7 @@ import mimetypes
 import re
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -24,15 +26,16 @@ from packlight.images.listing import composed, has_image_suffix
 
 _SAMPLE = 2**22  # Bytes of each file. Only its start is searched.
 _MANY = 20  # A file names the images if it names this many, or a third of them.
-_MOST_SIDECARS = 2000
+_MOST_SIDECARS, _MOST_OF_A_SUFFIX = 2000, 100  # How many files are searched.
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _EXTENSION = re.compile(r"\.(jpe?g|png|tiff?|bmp|gif|webp|heic|avif)", re.IGNORECASE)
 _BINARY = re.compile("[\x01-\x08\x0e-\x1a]")
-_TOKEN = re.compile(r"[a-z0-9]+|[^\x00-\x7f\ufeff]+")
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _TIMES_AND_AMOUNTS = re.compile(
-    r"\d{4}[-/]\d\d[-/]\d\dt?|\d\d?:\d\d(:\d\d)?([.,]\d+)?"
-    r"|\b\d+ ?x ?\d+\b|\b\d+(\.\d+)? ?(m?s|[kmg]i?b|bytes)\b"
+    r"\d{4}[-/]\d\d[-/]\d\dt?|\d\d?:\d\d(?::\d\d)?(?:[.,]\d+)?"
+    r"|\b\d+ ?x ?\d+\b|\b\d+(?:\.\d+)? ?(?:m?s|[kmg]i?b|bytes)\b"
 )
+_TOKEN = re.compile(rf"{_TIMES_AND_AMOUNTS.pattern}|[a-z0-9]+|[^\x00-\x7f\ufeff]+")
 _SIDECAR_LABEL = re.compile(
     r"(?:\b(?:label|class|category)(?:_?name)?s?[\"']?\s*[:=>]|<object>\s*<name>)\W*([^\"'<,}\]\n]+)"
     r"|\A\s*(\d+(?=(?: [\d.]+){4})|[\w-]+(?: [\w-]+)?\s*\Z)",
@@ -94,12 +97,18 @@ class Suspects:
                 others += own
             elif self._hold_other_labels(own):
                 yield own[0]
-        for file in others:
+        searched = Counter[str]()
+        for file in sorted(others, key=lambda one: (not names_labels(one), len(one.parts))):
+            searched[file.suffix] += 1
+            if searched[file.suffix] > _MOST_OF_A_SUFFIX:
+                continue
             text = _text(file)
             is_binary = bool(_BINARY.search(text))
             is_table = names_labels(file) or file.suffix.lower() in (".csv", ".tsv", *SPREADSHEETS)
             if (is_binary and not (is_table or _EXTENSION.search(text))) or _OWN_OUTPUT.match(text):
                 continue
+            if self._has_garbled_names(text, file):
+                yield file
             tokens = _tokens(text)
             mentions = self._mentions(tokens, is_table, is_binary)
             named = {image for one in mentions for image in one.images}
@@ -109,6 +118,12 @@ class Suspects:
                 elif not split_in(*self._root.relative(str(file)).split("/")):
                     lists[file] = named
         yield from self._lists_of_classes(lists)
+
+    def _has_garbled_names(self, text: str, file: Path) -> bool:
+        """Whether it lists images in an unknown encoding, in which these images' names cannot be found."""
+        if not (_NOT_UTF8.search(text) or _BINARY.search(text)) or all(map(str.isascii, self._by_stem)):
+            return False
+        return len(_EXTENSION.findall(text)) >= self._enough(file)
 
     def _enough(self, file: Path) -> float:
         """A third of the images beside and below the file, of those without a class, or of all."""
@@ -134,10 +149,10 @@ class Suspects:
 
     @cached_property
     def _index(self) -> dict[tuple[str, ...], list[str]]:
-        """The images by the ASCII tokens of their names and stems, which are the same in every encoding."""
+        """The images by the tokens of their names and of their stems."""
         index: dict[tuple[str, ...], list[str]] = {}
         for name, images in self._by_stem.items():
-            index.setdefault(tuple(filter(str.isascii, _tokens(name))), []).extend(images)
+            index.setdefault(tuple(_tokens(name)), []).extend(images)
         return index
 
     @cached_property
@@ -150,18 +165,19 @@ class Suspects:
 
     def _mentions(self, tokens: list[str], is_table: bool, is_binary: bool) -> list[_Mention]:
         """Find file names, or else stems. Any file may have a short stem by chance, so those need more."""
-        places = [place for place, token in enumerate(tokens) if token.isascii()]
-        plain, lengths = [tokens[place] for place in places], self._lengths
         names, stems, short = list[_Mention](), list[_Mention](), list[_Mention]()
-        for last in (number for number, token in enumerate(plain) if token in lengths):
-            keys = (tuple(plain[max(last + 1 - length, 0) : last + 1]) for length in lengths[plain[last]])
+        for end, token in enumerate(tokens, 1):
+            keys = (tuple(tokens[max(end - length, 0) : end]) for length in self._lengths.get(token, ()))
             if key := next((key for key in keys if key in self._index), None):
-                start, stem = places[last + 1 - len(key)], "".join(key)
-                mention = self._with_path(tokens, _Mention(start, places[last] + 1, self._index[key]))
+                start, stem = end - len(key), "".join(key)
+                mention = self._with_path(tokens, _Mention(start, end, self._index[key]))
                 is_telling = len(stem) > 5 or mention.start < start or not (stem.isdecimal() or is_binary)
                 (names if has_image_suffix(f".{key[-1]}") else stems if is_telling else short).append(mention)
         covered = {image for one in short for image in one.images}
-        are_ids = is_table and 2 * min(len(covered), len(short)) > len(self._classes)
+        count, total = min(len(covered), len(short)), len(self._classes)
+        are_ids = (
+            2 * count > total if is_table else count > 0.9 * total > 0.8 * len(short)
+        )  # Each about once.
         return names if 4 * len(names) > len(stems) else short if are_ids else stems
 
     def _with_path(self, tokens: list[str], mention: _Mention) -> _Mention:
@@ -184,6 +200,7 @@ class Suspects:
             return True  # There is room for labels before or after the names.
         classes = [self._classes_of(one.images) for one in mentions]
         gaps = [tokens[one.end : other.start] for one, other in pairwise(mentions)]
+        gaps = [[one for one in gap if not _TIMES_AND_AMOUNTS.fullmatch(one)] for gap in gaps]
         if len(set(map(len, gaps))) > 1:  # Classes may have several words, or head their images.
             words = {name: set(_tokens(name)) for name in set().union(*classes)}
             near = (set().union(*(words[name] for name in one | other)) for one, other in pairwise(classes))
@@ -231,12 +248,11 @@ def _text(file: Path, most: int = _SAMPLE) -> str:
     """Return the start of a file, decompressed and unescaped, with its ASCII intact whatever its encoding."""
     content = b""
     with suppress(OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError):
-        if zipfile.is_zipfile(file):  # As spreadsheets are. One with images is a copy of the data set.
+        if zipfile.is_zipfile(file):  # As spreadsheets are.
             with zipfile.ZipFile(file) as zipped:
-                is_copy = file.suffix.lower() == ".zip" and any(map(has_image_suffix, zipped.namelist()))
-                for member in (
-                    [] if is_copy else sorted(zipped.infolist(), key=lambda one: -one.file_size)[:5]
-                ):
+                if file.suffix.lower() == ".zip" and any(map(has_image_suffix, zipped.namelist())):
+                    return ""  # It is a copy of the data set.
+                for member in sorted(zipped.infolist(), key=lambda one: -one.file_size)[:5]:
                     with zipped.open(member) as inner:
                         content += inner.read(most)
         else:
@@ -244,11 +260,13 @@ def _text(file: Path, most: int = _SAMPLE) -> str:
                 content = stream.read(most)
     if content[257:262] == b"ustar":  # A tar file names its own copies.
         return ""
+    if content.startswith(codecs.BOM_UTF16_LE):
+        content = content.decode("utf-16", "replace").encode()
     text = re.sub(b"\0{4,}", b" ", content).replace(b"\0", b"").decode(errors="surrogateescape")
-    text = re.sub(r"\\u([0-9a-fA-F]{4})", lambda found: chr(int(found[1], 16)), text)
+    text = re.sub(r"\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2})", lambda found: chr(int(found[1][1:], 16)), text)
     return html.unescape(unquote(text))
 
 
 def _tokens(text: str) -> list[str]:
     spaced = _EXTENSION.sub(r"\g<0> ", composed(text).lower())  # Binary formats have no separators.
-    return _TOKEN.findall(_TIMES_AND_AMOUNTS.sub(" ", spaced))
+    return _TOKEN.findall(spaced)
