@@ -2,9 +2,11 @@
 
 import ast
 import re
+import unicodedata
 from collections.abc import Collection
 from contextlib import suppress
 
+from packlight.data.layouts.names import means_unlabelled
 from packlight.errors import require
 from packlight.images.listing import composed
 
@@ -25,7 +27,9 @@ def class_name(cell: str, where: str) -> str | None:
             listed = ast.literal_eval(cell)
             require(len(listed) == 1, f"{where}: {cell} is a list of labels. {SEVERAL}.")
             cell = str(listed[0])
-    return composed(cell)
+    require(not cell.startswith('{"choices"'), f"{where}: {cell} is a list of labels. {SEVERAL}.")
+    require("\n" not in cell, f"{where}: the label {cell[:40]!r} has several lines. Is a quote left open?")
+    return None if means_unlabelled(cell) else composed(cell)
 
 
 def refuse_combinations(labels: set[str], where: str) -> None:
@@ -51,7 +55,8 @@ def spellings(labels: Collection[str], known: Collection[str], where: str) -> di
     seen: dict[str, str] = {}
     for label in sorted(labels):
         name = classes.setdefault(whole[label], whole[label] if is_mixed else label)
-        other = seen.setdefault("".join(filter(str.isprintable, " ".join(name.casefold().split()))), name)
+        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).removesuffix(".")
+        other = seen.setdefault("".join(filter(str.isprintable, plain)), name)
         require(
             other == name, f"{where} has the labels {other!r} and {name!r}. Make them equal, or more unlike."
         )
