@@ -78,7 +78,7 @@ def test_streaming_gives_the_pack_that_memory_gives(augment):
 def test_the_holdout_is_stratified_disjoint_and_blind_to_other_classes():
     write_images("images", "abc", 10)
     specs = [TaskSpec("all", root="images"), TaskSpec("few", root="images", classes=["c", "a"], per_class=3)]
-    whole, few = select_tasks(specs, None, None, 0)
+    whole, few = select_tasks(specs, None)
     assert np.bincount(whole.splits["val"].labels).tolist() == [2, 2, 2]
     assert len({*whole.splits["val"].items, *whole.splits["train"].items}) == 30
     assert np.bincount(few.splits["train"].labels).tolist() == [3, 3]
@@ -105,7 +105,7 @@ def test_cifar_is_read_from_the_python_archive(monkeypatch):
     }
     for name, content in {**files, "meta": {"fine_label_names": ["apple", "bed"]}}.items():
         Path("data/cifar-100-python", name).write_bytes(pickle.dumps(content))
-    (task,) = select_tasks([TaskSpec("t", "cifar100")], None, None, 0)
+    (task,) = select_tasks([TaskSpec("t", "cifar100")], None)
     assert task.classes == ["apple", "bed"]
     assert task.splits["test"].items[0, 5, 7].tolist() == [0, 1, 2]
 
@@ -117,4 +117,4 @@ def test_a_failed_download_says_what_to_put_where(source, name, monkeypatch):
 
     monkeypatch.setattr(f"torchvision.datasets.{name}.download", offline)
     with pytest.raises(PacklightError, match=r"could not be downloaded\. Put"):
-        select_tasks([TaskSpec("t", source)], None, None, 0)
+        select_tasks([TaskSpec("t", source)], None)

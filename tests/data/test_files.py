@@ -120,7 +120,7 @@ def test_an_untidy_folder_gives_the_pack_of_a_clean_one():
 
 
 def selected(root):
-    (task,) = select_tasks([TaskSpec("t", root=str(root))], None, None, 0)
+    (task,) = select_tasks([TaskSpec("t", root=str(root))], None)
     return task.classes, {name: (s.items.tolist(), s.labels.tolist()) for name, s in task.splits.items()}
 
 
@@ -167,7 +167,7 @@ def test_unreadable_files_are_named_before_training_or_skipped(memory_gb, disk_g
 
 
 def test_the_cache_of_checked_files_notices_a_change(monkeypatch):
-    (task,) = select_tasks([TaskSpec("t", root=str(clean_folder("images")))], None, None, 0)
+    (task,) = select_tasks([TaskSpec("t", root=str(clean_folder("images")))], None)
     samples, opened = task.splits["train"], []
     monkeypatch.setattr(store, "open_image", lambda path, _: opened.append(path) or open_image(path))
     for _ in range(2):

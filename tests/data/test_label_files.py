@@ -51,7 +51,7 @@ def lay_out(rows):
 
 
 def found(root="data", **settings):
-    return select_tasks([TaskSpec("t", root=root, **settings)], None, None, 0)[0].found
+    return select_tasks([TaskSpec("t", root=root, **settings)], None)[0].found
 
 
 def labels(split="train", **settings):

@@ -53,7 +53,7 @@ def lay_out(pattern, root="data", **texts):
 
 
 def found(root="data", **settings):
-    (task,) = select_tasks([TaskSpec("t", root=str(root), **settings)], None, None, 0)
+    (task,) = select_tasks([TaskSpec("t", root=str(root), **settings)], None)
     return task.found
 
 

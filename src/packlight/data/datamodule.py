@@ -23,6 +23,7 @@ from packlight.data.batches import (
     plan_training,
     with_unlabelled,
 )
+from packlight.data.cache_space import DISK_GB, Lease
 from packlight.data.checks import describe
 from packlight.data.opened import Stores, Task
 from packlight.data.splitting import UNLABELLED, HoldOut
@@ -76,7 +77,7 @@ class TaskData(LightningDataModule):
         holdout: float | None = None,
         split_seed: int | None = 0,
         memory_gb: float = 4.0,
-        disk_gb: float = 20.0,
+        disk_gb: float = DISK_GB,
         on_device: bool | None = None,
         workers: int | None = None,
         skip_unreadable: bool = False,
@@ -128,6 +129,7 @@ class TaskData(LightningDataModule):
         self.selected: list[Selection] = []
         self._rule: HoldOut | None = None
         self._served: object = None
+        self._lease = Lease(disk_gb * 1e9)
 
     def __getstate__(self) -> tuple[Any, bytes]:
         """For ranks that are spawned. Plain pickle would refuse a lambda among a user's transforms."""
@@ -141,7 +143,8 @@ class TaskData(LightningDataModule):
         """List the images of each task, as they are now. None is decoded yet."""
         given = self.arguments
         self._rule, self._served = HoldOut(given["holdout"], given["split_seed"], by_content), None
-        self.selected = in_order(select_tasks(self.specs, given["root"], self._rule), given["order"])
+        with self._lease.active():
+            self.selected = in_order(select_tasks(self.specs, given["root"], self._rule), given["order"])
         return self.selected
 
     def setting(self, task: Selection, name: str) -> Any:
@@ -162,7 +165,7 @@ class TaskData(LightningDataModule):
             self.select(by_content)
         if self._served != (known, held_split):
             self.tasks = {task.name: self._matched(task, known, held_split) for task in self.selected}
-            limits = given["memory_gb"] * 1e9, given["disk_gb"] * 1e9
+            limits = given["memory_gb"] * 1e9, self._lease
             self.stores = Stores(self.tasks, *limits, given["on_device"], given["skip_unreadable"])
             self._served = known, held_split
 

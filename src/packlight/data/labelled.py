@@ -63,7 +63,8 @@ def _read(path: Path, choices: Choices, known: Collection[str] | None) -> Readin
         )
         if any(map(is_image, entries)) and not holds_classes:
             folder = scan(tidy(path))
-            if not (has_splits(folder) or LabelFiles(folder, choices).sure):
+            if not (has_splits(folder) or (files := LabelFiles(folder, choices)).sure):
+                files.refuse_unread([], dict.fromkeys(folder.images(), name), None)
                 return Reading("one class's folder", dict.fromkeys(folder.images(), Label(name)))
     return read_images(path, choices, known or ())
 

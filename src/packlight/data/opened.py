@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 
 from packlight.data.batches import Augment
+from packlight.data.cache_space import Lease
 from packlight.data.fingerprint import fingerprint
 from packlight.data.samples import Samples
 from packlight.data.splitting import HELD_SPLIT, UNLABELLED, Splits
@@ -66,11 +67,11 @@ class Task:
 
 @dataclass
 class Stores:
-    """Opens the splits of `tasks` within the limits, in bytes, that `TaskData` was given."""
+    """Opens the splits of `tasks` within the limits that `TaskData` was given."""
 
     tasks: dict[str, Task]
     memory_left: float
-    disk_limit: float
+    lease: Lease
     on_device: bool | None
     skip_unreadable: bool
     _in_use: Task | None = None
@@ -114,7 +115,8 @@ class Stores:
             in_memory or not self.on_device,
             "data.on_device needs all images in memory: raise data.memory_gb, and drop resized_crop.",
         )
-        return open_store(samples, way, in_memory, 0 if from_originals else self.disk_limit)
+        with self.lease.active():
+            return open_store(samples, way, in_memory, 0 if from_originals else self.lease.limit)
 
     def _report(self, faults: Sequence[str]) -> None:
         report = "\n".join(faults[:20]) + (f"\nand {len(faults) - 20} more" if len(faults) > 20 else "")
