@@ -178,7 +178,9 @@ class TaskData(LightningDataModule):
             ("image_size", way.size),
         ):
             if self.setting(task, name) not in (None, used):
-                log.warning("Ignoring data.%s, because task %r has %s.", name, task.name, used)
+                log.warning(
+                    "Ignoring data.%s, because the network of task %r takes %s.", name, task.name, used
+                )
         places = {name: place for place, name in enumerate(info.classes)}
         unknown = [name for name in task.classes if name not in places]
         require(not unknown, f"task {task.name!r} was trained without the classes {listing(unknown)}.")

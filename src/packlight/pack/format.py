@@ -23,7 +23,7 @@ from packlight.pack.stored import HEAD, Source, Span, StoredTask, encoded
 from packlight.packnet.bits import from_bit_planes, to_bit_planes
 from packlight.packnet.ownership import FREE, MAX_TASKS, total_by_owner, uniform_owners
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MAX_HEADER_BYTES = 64 << 20
 _MALFORMED = (LookupError, ValueError, TypeError, AttributeError, RuntimeError)
 # The names that safetensors gives to dtypes.
@@ -81,7 +81,9 @@ def save_pack(contents: Contents, path: Path) -> None:
 
 def _oldest_format(contents: Contents) -> int:
     """So that a pack which needs nothing newer opens in earlier releases too."""
-    ways = (task.preprocess for task in contents.tasks)
+    ways = [task.preprocess for task in contents.tasks]
+    if any(way.follow_metadata for way in ways):
+        return 5
     return 4 if any(way.interpolation != "bilinear" or way.torchvision_crop for way in ways) else 3
 
 

@@ -100,7 +100,7 @@ class DistillationSettings:
 
     @property
     def name(self) -> str:
-        return BackboneSpec.of(self.teacher, {}).name
+        return self.teacher if isinstance(self.teacher, str) else BackboneSpec.of(self.teacher, {}).name
 
     def planned(self, defaults: Defaults, knows_classes: bool, optimizer: str) -> TeacherPlan:
         """With the defaults for such a teacher, and for the optimiser that trains its student."""

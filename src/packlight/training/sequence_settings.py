@@ -17,6 +17,7 @@ from packlight.training.schedule import Decay, Phase
 from packlight.training.settings import (
     Context,
     Settings,
+    backbone_of,
     is_pretrained,
     network_input,
     resolve_settings,
@@ -196,7 +197,7 @@ def _as_in_pack(given: Arguments, origin: Origin, context: Context, defaults: De
     is_module = not isinstance(given.backbone, str | None)
     spec = replace(origin.spec, module=given.backbone) if is_module else origin.spec
     require(
-        (is_module or given.backbone in (None, spec.name))
+        (is_module or given.backbone is None or backbone_of(given).name == spec.name)
         and {**spec.args, **(given.backbone_args or {})} == spec.args,
         f"the pack's backbone is {spec.name!r} with the arguments {spec.args}, and the config names "
         "another. Leave backbone and backbone_args out.",

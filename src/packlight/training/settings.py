@@ -6,6 +6,9 @@ from torch import nn
 
 from packlight.networks.backbones import BackboneSpec, as_published, native_input, sized
 from packlight.networks.classifier import Preprocess
+from packlight.networks.from_timm import names_a_repository
+from packlight.networks.from_torchvision import require_input_scaling
+from packlight.networks.patches import fitting_size
 from packlight.norm.freeze import frozen_tensors
 from packlight.training.arguments import Arguments
 from packlight.training.checkpoint import Stored
@@ -60,16 +63,21 @@ def backbone_of(given: Arguments) -> BackboneSpec:
 
 
 def is_pretrained(given: Arguments) -> bool:
-    """Unless `pretrained` says otherwise, a timm name with the tag of some weights asks for them."""
+    """Unless `pretrained` says otherwise, a timm name with a weights tag, or a repository, asks for those."""
     if given.pretrained is not None or not isinstance(given.backbone, str):
         return bool(given.pretrained)
-    return "." in given.backbone and BackboneSpec(given.backbone).family == "timm"
+    return names_a_repository(given.backbone) or (
+        "." in given.backbone and BackboneSpec(given.backbone).family == "timm"
+    )
 
 
 def resolve_settings(given: Arguments, context: Context, defaults: Defaults = WITHOUT_A_BASE) -> Settings:
     spec, pretrained = backbone_of(given), is_pretrained(given)
     if context.stored and spec.module is None:
-        BackboneSpec(context.stored.plan.backbone["name"]).require_module()
+        stored = BackboneSpec(**context.stored.plan.backbone)
+        stored.require_module()
+        if pretrained:
+            require_input_scaling(stored.name, stored.args)
     size, mean, std = native_input(spec, pretrained)
     preprocess = network_input(spec, Preprocess(size, size, mean=mean, std=std), pretrained, context)
     return settings_for(
@@ -78,10 +86,17 @@ def resolve_settings(given: Arguments, context: Context, defaults: Defaults = WI
 
 
 def network_input(spec: BackboneSpec, usual: Preprocess, pretrained: bool, context: Context) -> Preprocess:
-    """The backbone's input, in `usual`'s mean and deviation. A stored run keeps its own."""
+    """The backbone's input, in `usual`'s mean and deviation. A stored run keeps its own.
+
+    The size is rounded to whole patches, or the last rows and columns would be ignored.
+    """
     if context.stored and context.image_size in (None, context.stored.plan.preprocess.size):
         return context.stored.plan.preprocess
-    size = context.image_size or usual.size
+    size = (
+        usual.size
+        if pretrained and not context.image_size
+        else fitting_size(spec, context.image_size or usual.size)
+    )
     plain = Preprocess(size, size, mean=usual.mean, std=usual.std)
     return as_published(spec, plain) if pretrained else plain
 

@@ -20,10 +20,12 @@ from packlight.networks.backbones import (
     NameOrModule,
     build_network,
     native_input,
+    require_finite,
     sized,
     trial_pass,
 )
 from packlight.networks.classifier import Standardise, classifier
+from packlight.networks.from_timm import names_a_repository
 from packlight.networks.state import state_of
 from packlight.pack.seal import raw_bytes
 from packlight.seeds import seeded
@@ -32,7 +34,7 @@ SELF = "self"  # As a task's teacher: its own network before pruning.
 
 
 def names_a_pack(teacher: NameOrModule) -> bool:
-    if not isinstance(teacher, str):
+    if not isinstance(teacher, str) or names_a_repository(teacher):
         return False
     is_path = teacher.endswith(".safetensors") or Path(teacher).name != teacher
     return is_path or (teacher != SELF and user_path(teacher).is_file())
@@ -88,6 +90,7 @@ def outside_teacher(
     with nullcontext() if is_published else seeded("teacher"):  # A function then teaches as its module does.
         network = build_network(sized(spec, size), pretrained=is_published)
     outputs = trial_pass(spec, network, size).shape[1]
+    require_finite(spec, network)
     require(
         classes is None or len(classes) == outputs,
         f"the teacher gives {outputs} outputs, and teacher_classes names {len(classes or ())}.",
@@ -95,7 +98,8 @@ def outside_teacher(
     whole = classifier(Standardise(_by_channel(mean), _by_channel(std)), network, nn.Identity())
     teacher = Teacher(whole, size, [composed(str(name)) for name in classes or ()], spec.name)
     said = [classes, mean, std] if classes or preprocess.keys() - {"size"} else None
-    return teacher if is_published and not said else replace(teacher, fingerprint=_digest(network, said))
+    is_named = is_published and not said and not spec.published
+    return teacher if is_named else replace(teacher, fingerprint=_digest(network, said))
 
 
 def _returns_trained(spec: BackboneSpec) -> bool:
