@@ -8,13 +8,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from packlight.cli import run_folder
-from packlight.cli.task_plan import TaskPlan
 from packlight.errors import listing, require
 from packlight.files import write_atomically
 from packlight.inference.pack import Pack, load_pack, merge
 from packlight.report import run_files
 from packlight.report.record import WITHOUT_TASK, Record
+from packlight.runs import run_folder
+from packlight.runs.task_plan import TaskPlan
 from packlight.training.callbacks.describing import scores_without_task
 
 _MERGED = "merged.json"  # In a job's folder: what was measured of its tasks that are in the run's pack.

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import IO
 from filelock import FileLock
 from submitit.helpers import Checkpointable, clean_env
 
-from packlight.cli.fits import Fit
+from packlight.runs.fits import Fit
 
 LOG = "fit.log"
 _ERROR = "packlight: error: "
@@ -74,10 +73,9 @@ class Job(Checkpointable):
 
 
 def launch(
-    args: list[str], variables: dict[str, str], folder: Path, log: IO[bytes]
+    command: list[str], variables: dict[str, str], folder: Path, log: IO[bytes]
 ) -> subprocess.Popen[bytes]:
     """A process of its own, because submitit ignores SIGTERM, and DDP repeats the command for each rank."""
-    command = [sys.executable, "-m", "packlight", *args]
     return subprocess.Popen(
         command, env=variables, cwd=folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log
     )

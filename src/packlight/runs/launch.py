@@ -1,22 +1,25 @@
-"""What a command does differently under torchrun or SLURM, or when it starts its ranks as workers."""
+"""What a run does differently under torchrun or SLURM, or when it starts its ranks as workers."""
 
 import logging
+import multiprocessing
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import torch
 from jsonargparse import Namespace
 from lightning.pytorch import Callback, Trainer
 from torch.multiprocessing import ProcessRaisedException
 
-from packlight.cli.hardware import keep_freed_memory
-from packlight.cli.messages import quieten_lightning, show_notices
 from packlight.errors import PacklightError, require
+from packlight.runs.hardware import default_precision, keep_freed_memory
+from packlight.runs.messages import quiet_lightning, shown
 from packlight.training.launchers import check_strategy, one_thread, start_method
 
 _RESTARTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
+_FOR_THE_WORKERS_LIFE = ExitStack()
 
 
 def is_restart() -> bool:
@@ -24,9 +27,12 @@ def is_restart() -> bool:
     return any(os.environ.get(name, "0") != "0" for name in _RESTARTS)
 
 
-def forks(trainer: Namespace) -> bool:
-    """Whether these settings fork the ranks, which is impossible once CUDA has started."""
-    return bool(re.search("fork|notebook", str(trainer.strategy)))
+def usual_precision(accelerator: Any, strategy: Any) -> str:
+    """The default precision. Asking starts CUDA, after which no rank can be forked, so a fork asks."""
+    if not (re.search("fork|notebook", str(strategy)) and torch.cuda.device_count()):
+        return default_precision(accelerator)
+    with multiprocessing.get_context("fork").Pool(1) as apart:
+        return apart.apply(default_precision, (accelerator,))
 
 
 def fit_to_launcher(trainer: Namespace) -> None:
@@ -80,15 +86,15 @@ def workers_errors() -> Iterator[None]:
         raise PacklightError(messages[-1].strip()) from None
 
 
-class LikeTheCommand(Callback):
-    """Sets up a spawned worker as the command's own process is, on arriving there and before any hook."""
+class WorkerSetup(Callback):
+    """Sets a spawned worker's logs and allocator when it is unpickled there, which is before any hook."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrive, ()
 
 
 def _arrive() -> Callback:
-    show_notices()
-    quieten_lightning()
+    _FOR_THE_WORKERS_LIFE.enter_context(shown())
+    _FOR_THE_WORKERS_LIFE.enter_context(quiet_lightning())
     keep_freed_memory()
     return Callback()

@@ -1,4 +1,4 @@
-"""Choices that depend on the machine, made once by the command line."""
+"""Choices that depend on the machine."""
 
 import ctypes
 import os

@@ -8,17 +8,17 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from packlight.cli import run_folder
-from packlight.cli.fits import Fit
-from packlight.cli.jobs import Ended, Jobs
-from packlight.cli.merged_run import MergedRun, discard_training_files
-from packlight.cli.placement import Placement
-from packlight.cli.task_plan import TaskPlan
-from packlight.cli.yaml_text import dump_yaml, parse_yaml
 from packlight.errors import PacklightError, listing, require
 from packlight.files import write_atomically
 from packlight.report import run_files
-from packlight.training.callbacks.locking import locked
+from packlight.runs import run_folder
+from packlight.runs.fits import Fit, has_trained
+from packlight.runs.jobs import Ended, Jobs
+from packlight.runs.merged_run import MergedRun, discard_training_files
+from packlight.runs.messages import on_ctrl_c, output
+from packlight.runs.placement import Placement
+from packlight.runs.task_plan import TaskPlan
+from packlight.yaml_text import dump_yaml, parse_yaml
 
 # A process takes seconds to start, so many tasks share one. Several jobs a slot still even out the load.
 _JOBS_A_SLOT, _MOST_TASKS_A_JOB = 4, 50
@@ -28,9 +28,9 @@ _MOST_FAULTS_SHOWN = 20
 def fit_side_by_side(plan: TaskPlan, folder: Path, placement: Placement, folder_was_named: bool) -> None:
     """Train the tasks that are not finished yet, and merge each job's into the run's files as it ends."""
     slots = placement.slots(len(plan.tasks), plan.config["trainer"])
-    place = f", with --trainer.default_root_dir {shlex.quote(run_folder.short(folder))},"
+    place = f", with --out {shlex.quote(run_folder.short(folder))},"
     how_to_continue = f"The same command{'' if folder_was_named else place} continues the run."
-    with locked(folder):
+    with on_ctrl_c(lambda: how_to_continue), run_folder.claimed(folder, plan.config):
         check_available(folder)
         with Jobs(folder, placement, slots) as jobs:
             run = _TaskJobs(plan, folder, jobs)
@@ -38,7 +38,7 @@ def fit_side_by_side(plan: TaskPlan, folder: Path, placement: Placement, folder_
             for ended in jobs.as_they_end():
                 run.collect(ended)
     if run.merged.finished:
-        print(run_folder.outcome(folder, "fit"))
+        output.info("%s", run_folder.outcome(folder, "fit"))
     if run.faults:
         more = len(run.faults) - _MOST_FAULTS_SHOWN
         lines = [*run.faults[:_MOST_FAULTS_SHOWN], *([f"and {more} more"] if more > 0 else [])]
@@ -52,8 +52,7 @@ def check_available(folder: Path) -> None:
         run_folder.check_available(folder, None)
         require(
             not any((folder / run_folder.JOBS).glob("[!.]*")),
-            f"the jobs would write into {folder / run_folder.JOBS}, which holds other files. Choose another "
-            "--trainer.default_root_dir.",
+            f"the jobs need {folder / run_folder.JOBS}, which holds other files. Choose another --out.",
         )
 
 
@@ -96,7 +95,7 @@ class _TaskJobs:
 
     def _begun(self) -> Iterator[tuple[Path, list[str]]]:
         for config in sorted((self._folder / run_folder.JOBS).glob(f"*/{run_files.JOB_CONFIG}")):
-            if Fit("", config.parent, []).has_trained:
+            if has_trained(config.parent):
                 yield config.parent, parse_yaml(config.read_bytes(), config)["data"]["order"]
 
     def _clear_unbegun(self, begun: Collection[Path]) -> None:
@@ -115,7 +114,7 @@ class _TaskJobs:
         )
         self._tasks[folder] = tasks
         write_atomically(folder / run_files.JOB_CONFIG, dump_yaml(self._plan.config_for(tasks)))
-        return Fit(listing(tasks, 3), folder, ["--config", str(folder / run_files.JOB_CONFIG)])
+        return Fit(listing(tasks, 3), folder, folder / run_files.JOB_CONFIG)
 
     def _keep_settings(self, begun: set[str]) -> None:
         """Once a task has trained, the folder keeps to its settings and its images."""
@@ -126,11 +125,11 @@ class _TaskJobs:
             old, new = (
                 _binding(one["settings"], finished) for one in (before, json.loads(json.dumps(record)))
             )
-            other = [name for name in new if old.get(name) != new[name]]
+            other = [name for name in new if old.get(name, new[name]) != new[name]]
             require(
                 not other,
                 f"{self._folder} holds a run with other settings: {listing(other)}. Repeat those, or choose "
-                "another --trainer.default_root_dir.",
+                "another --out.",
             )
             changed = [
                 task for task, found in plan.fingerprints.items() if before["fingerprints"][task] != found
@@ -146,8 +145,14 @@ class _TaskJobs:
 
 def _binding(settings: dict[str, Any], finished: Collection[str]) -> dict[str, Any]:
     """An override of one unfinished task may change, so that a task that diverged can get a lower rate."""
-    overrides = settings["model.overrides"] or []
+    overrides = [one for one in settings["model.overrides"] or [] if one["task"] in (None, *finished)]
     return {
-        **settings,
-        "model.overrides": [o for o in overrides if o["task"] is None or o["task"] in finished],
+        name: _without_nulls(value) for name, value in (settings | {"model.overrides": overrides}).items()
     }
+
+
+def _without_nulls(value: Any) -> Any:
+    """Entries of a list still match after a release has given them more keys."""
+    if isinstance(value, dict):
+        return {key: part for key, part in value.items() if part is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -9,10 +9,10 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import WandbLogger
 
-from packlight.cli.placement import Placement, asks_for_one_device
 from packlight.data.samples import Samples
 from packlight.errors import require
 from packlight.methods.packnet_task import PackNetTask
+from packlight.runs.placement import Placement, asks_for_one_device
 from packlight.training.module import TaskModule
 
 # They change where the files are or how fast a run goes, and no tensor.

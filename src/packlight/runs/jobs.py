@@ -1,10 +1,10 @@
 """Runs fits side by side through submitit: the tasks of one run, or the runs of a study."""
 
+import logging
 import os
 import secrets
 import shutil
 import signal
-import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -16,12 +16,14 @@ import submitit
 from filelock import FileLock
 from submitit.core.utils import FailedJobError, FailedSubmissionError, UncompletedJobError
 
-from packlight.cli.fits import Fit
-from packlight.cli.job import LOG, Failure, Job
-from packlight.cli.placement import Placement
-from packlight.cli.run_folder import short
 from packlight.errors import PacklightError
 from packlight.report.text import printable
+from packlight.runs.fits import Fit
+from packlight.runs.job import LOG, Failure, Job
+from packlight.runs.placement import Placement
+from packlight.runs.run_folder import short
+
+log = logging.getLogger(__name__)
 
 _SCRATCH = ".submitit"
 _POLL_SECONDS = 0.2
@@ -104,7 +106,7 @@ class Jobs:
         except (FailedJobError, FailedSubmissionError) as error:
             raise PacklightError(f"SLURM refused the job: {' '.join(str(error).split())}") from None
         started = "Started" if local else f"Submitted job {job.job_id} for"
-        print(printable(f"{started} {fit.name}: {short(fit.folder / LOG)}"), file=sys.stderr, flush=True)
+        log.info("%s", printable(f"{started} {fit.name}: {short(fit.folder / LOG)}"))
         return job
 
     def _ended(self, running: _Running) -> Ended:
@@ -113,8 +115,8 @@ class Jobs:
             return Ended(fit, job.result(), fit.folder / LOG)
         except UncompletedJobError:
             self._has_logs = True
-            log = job.paths.stderr if job.paths.stderr.exists() else job.paths.stdout
-            return Ended(fit, Failure(f"its job {job.job_id} ended early, in the state {job.state}."), log)
+            file = job.paths.stderr if job.paths.stderr.exists() else job.paths.stdout
+            return Ended(fit, Failure(f"its job {job.job_id} ended early, in the state {job.state}."), file)
 
     def _stop_all(self) -> None:
         """Withdraw every ticket, and wait for the jobs that had one. A job that starts later ends at once."""
