@@ -35,9 +35,9 @@ if __name__ == "__main__":
     from filelock import FileLock  # noqa: F401
     from lightning.pytorch.trainer.connectors import signal_connector
 
-    from packlight.cli import placement
     from packlight.cli.main import main
     from packlight.pack import stored
+    from packlight.runs import placement
 
     class Windows:
         platform = "win32"

@@ -47,7 +47,7 @@ def test_arguments_are_not_read_and_settings_do_not_change_once_resolved(name, d
     assert module.settings is settings
     assert repr(settings) == before
     with pytest.raises(dataclasses.FrozenInstanceError):
-        module.clip_norm = 5
+        module.settings.clip_norm = 5
 
 
 def test_using_a_pack_imports_no_lightning(digits_run):

@@ -10,7 +10,7 @@ import torchvision
 from lightning.pytorch import Trainer
 from PIL import Image
 from safetensors import safe_open
-from support import ROOT, random_pack, results, write_images
+from support import ROOT, TASKS, random_pack, results, write_images
 
 import packlight
 from packlight.images.augment import centre_crop
@@ -45,25 +45,26 @@ def test_the_input_is_that_of_the_makers_transform(name, shape):
 @pytest.mark.parametrize(
     ("data", "expected"),
     [
-        ({}, (16, 20, True)),
+        ({}, (16, 16, False)),
+        ({"tasks": TASKS[:1]}, (16, 20, True)),
         ({"image_size": 8}, (8, 8, False)),
         ({"keep_aspect": False}, (16, 16, False)),
         ({"resize": 18}, (16, 18, False)),
     ],
 )
-def test_the_crop_comes_with_the_published_size_unless_another_is_set(data, expected):
+def test_only_a_published_data_set_gets_the_published_crop(data, expected):
     network = timm.create_model(
         "test_resnet",
         pretrained_cfg_overlay={"input_size": (3, 16, 16), "crop_pct": 0.8, "interpolation": "bicubic"},
     )
     model = packlight.PackNetTask(backbone=network, pretrained=True, epochs=1)
-    tasks = packlight.TaskData([{"name": "t", "root": str(write_images("images"))}], **data)
+    tasks = packlight.TaskData(**{"tasks": [{"name": "a", "root": str(write_images("images"))}], **data})
     Trainer(default_root_dir="run", logger=False, accelerator="cpu").fit(model, tasks)
-    way = packlight.load_pack("run/pack.safetensors", backbone=network).preprocess("t")
+    way = packlight.load_pack("run/pack.safetensors", backbone=network).preprocess("a")
     assert (way.size, way.resize, way.keep_aspect, way.interpolation) == (*expected, "bicubic")
-    assert version_of("run/pack.safetensors") == 4
+    assert version_of("run/pack.safetensors") == 5
     assert (
-        packlight.PackNetTask.load_from_checkpoint("run/last.ckpt", backbone=network).tasks["t"].preprocess
+        packlight.PackNetTask.load_from_checkpoint("run/last.ckpt", backbone=network).tasks["a"].preprocess
         == way
     )
 

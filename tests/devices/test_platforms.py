@@ -14,6 +14,7 @@ from support import VARIABLES, fit, fit_args, pack_bytes, pack_of, write_images
 
 from packlight import TaskData
 from packlight.data.batches import Shard, _Loading, plan_training
+from packlight.data.datamodule import TaskInfo
 from packlight.networks.classifier import Preprocess
 
 
@@ -56,8 +57,8 @@ def test_a_spawned_worker_gets_lambdas_and_many_batches_without_file_descriptors
         [{"name": "own", "train": Own()}], augment=lambda image: image.rotate(90), memory_gb=0, disk_gb=0
     )
     data = pickle.loads(ForkingPickler.dumps(data))  # As a rank gets it.
-    data.list_tasks(Preprocess(8, 8))
-    data.open("train")
+    data.serve(None, {"own": TaskInfo(["0", "1"], Preprocess(8, 8))})
+    data.stores.open("train")
     task = data.tasks["own"]
     loading = _Loading(plan_training({"own": (task.stores["train"], task.augment)}, 2, Shard(), ("key",)))
     sent = bytes(ForkingPickler.dumps(loading))

@@ -43,9 +43,14 @@ def test_a_function_teaches_by_class_name_and_is_loaded_once(student, caplog):
     run = fit("run", student)
     assert len(LOADS) == 1
     assert {term["loss"] for term in results(run)["distillation"]["terms"]} == {"vid", "kd"}
-    assert "scores 100.0% on 6 validation images." in caplog.text
-    fit("swapped", {**student, "model.teacher_classes": [*COLOURS[1:], "red"]})
-    assert "scores 0.0% on 6 validation images, which is near chance" in caplog.text
+    assert "The teacher of t scores 100.0% on" in caplog.text
+
+
+def test_a_teacher_in_the_wrong_order_is_refused_where_its_logits_are_used(student, capsys):
+    swapped = {**student, "model.teacher_classes": [*COLOURS[1:], "red"]}
+    assert "scores 0.0%" in refusal(capsys, *fit_args("swapped", swapped))
+    assert not Path("swapped/last.ckpt").exists()
+    fit("swapped", {**swapped, "model.losses": {"vid": 1}})
 
 
 def test_a_module_teaches_as_its_function_does_and_stays_as_it_is(student):

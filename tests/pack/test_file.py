@@ -272,9 +272,9 @@ def test_files_of_every_format_still_work(fixture):
         "data.tasks": [{**TASKS[0], "name": "d"}],
     }
     assert pack_of(fit("added", later)).tasks == [*recorded, "d"]
-    assert cli("test", "--ckpt_path", "old/last.ckpt") == 0
+    assert cli("test", "--ckpt_path", "old/last.ckpt", "--model.allow_import", "true") == 0
     assert results("old", "results-test.json")["tasks"]["b"]["top1"] == recorded["b"]["top1"]
-    assert cli("fit", "--ckpt_path", "old/last.ckpt") == 0
+    assert cli("fit", "--ckpt_path", "old/last.ckpt", "--model.allow_import", "true") == 0
     assert results("old")["finished"]
     assert [task.seal for task in pack_of("old").contents.tasks][:-1] == seals
 

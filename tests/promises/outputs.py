@@ -65,5 +65,5 @@ def pack_outputs(folder):
 
 def scores(folder, command):
     """The file that `packlight test` or `packlight validate` writes."""
-    printed(command, "--ckpt_path", Path(folder, "last.ckpt"))
+    printed(command, "--ckpt_path", Path(folder, "last.ckpt"), "--model.allow_import", "true")
     return results(folder, f"results-{command}.json")

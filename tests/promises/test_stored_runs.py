@@ -64,7 +64,7 @@ def test_a_stopped_run_ends_as_it_did_in_the_release(name):
     shutil.copy(stored / "stopped.ckpt", run / "last.ckpt")
     if (stored / "teacher.safetensors").exists():
         shutil.copy(stored / "teacher.safetensors", ".")
-    assert cli("fit", "--ckpt_path", run / "last.ckpt") == 0
+    assert cli("fit", "--ckpt_path", run / "last.ckpt", "--model.allow_import", "true") == 0
 
     assert results(run)["epochs"] == {"done": epochs, "planned": epochs}
     for old, new in zip(metrics(stored), metrics(run), strict=True):

@@ -20,9 +20,10 @@ from support import (
 from torch._dynamo.testing import CompileCounter
 
 from packlight import TaskData
-from packlight.cli import hardware
+from packlight.data.datamodule import TaskInfo
 from packlight.methods.packnet_task import PackNetTask
 from packlight.networks.classifier import Preprocess
+from packlight.runs import hardware
 from packlight.training.optimizers import build_optimizer
 from packlight.training.schedule import Phase
 
@@ -158,7 +159,6 @@ def test_images_stay_on_a_gpu_unasked_if_they_are_few_and_need_no_host(
         torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gpu_bytes)
     )
     data = TaskData([{"name": "pets", "root": str(write_images("pets"))}], **settings)
-    data.list_tasks(Preprocess(32, 32))  # 12 such images take 37 kB.
-    data.open("train", "val")
-    data.trainer = SimpleNamespace(strategy=SimpleNamespace(root_device=torch.device(device)))
-    assert data._stays_on_device == stays
+    data.serve(None, {"pets": TaskInfo(["cat", "dog"], Preprocess(32, 32))})  # 12 such images take 37 kB.
+    data.stores.open("train", "val")
+    assert data.stores.stay_on(torch.device(device)) == stays

@@ -11,14 +11,16 @@ from tqdm import tqdm
 
 from packlight.cli.packs import as_given, labeller_for
 from packlight.cli.reports import check_page_name
-from packlight.data.labelled import Labelled, read_labelled
+from packlight.data.labelled import Labelled
 from packlight.data.layouts.reading import Choices
+from packlight.data.unseen import read_for_scoring
 from packlight.errors import require
 from packlight.files import user_path, write_atomically
 from packlight.images.decoding import UnreadableImageError
-from packlight.inference.evaluation import TOP_K, score_predictions
+from packlight.inference.evaluation import score_predictions
 from packlight.inference.labelling import Labeller
 from packlight.inference.pack import load_pack
+from packlight.inference.scores import TOP_K
 from packlight.report.evaluation_page import render_evaluation
 from packlight.report.evaluation_text import as_text
 from packlight.report.text import printable
@@ -35,7 +37,14 @@ def evaluate(options: Namespace) -> int:
     classes = list(
         dict.fromkeys(name for one in (pack.tasks if task is None else [task]) for name in pack.classes(one))
     )
-    labels, split, _ = noted(read_labelled(path, classes, options.split, Choices.of(options)))
+    labels, split, _ = noted(
+        read_for_scoring(
+            path,
+            [(t.classes, t.results) for t in pack.contents.tasks if task in (None, t.name)],
+            options.split,
+            Choices.of(options),
+        )
+    )
     source = f"the {split} split of {path}" if split else str(path)
     print(
         f"Scoring {'all tasks' if task is None else f'task {task!r}'} on {printable(source)}", file=sys.stderr

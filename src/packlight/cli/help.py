@@ -20,8 +20,8 @@ With no PATH and no config, train three digit tasks.
 common settings:
   --out DIR                 the run's folder (default: a new one under runs/)
   --config FILE             settings in YAML, or a name from `packlight configs`; later ones win
-  --model.backbone NAME     the network, such as resnet18.a1_in1k
-  --model.pretrained true   start from its published weights
+  --model.backbone NAME     the network; a name like resnet18.a1_in1k is pretrained
+  --plan                    print how the run would train, as JSON, and train nothing
   --model.steps N           about how many steps each task trains for
   --model.epochs N          or how many passes over its images
   --model.lr RATE           the learning rate

@@ -109,6 +109,10 @@ def _parser(with_paths: bool = True) -> argparse.ArgumentParser:
     serve.add_argument(
         "--api-key", metavar="KEY", help="require it in the header X-API-Key (default: $PACKLIGHT_API_KEY)"
     )
+    serve.add_argument("--no-api-key", action="store_true", help="listen beyond loopback without a key")
+    serve.add_argument(
+        "--allow-host", action="append", default=[], metavar="NAME", help="answer to this name; may repeat"
+    )
     for command in (predict, serve):
         command.add_argument("--top-k", type=int, default=5, help="how many labels to list (default: 5)")
     evaluate = on_a_pack("evaluate", "score a task or a whole pack on labelled images", True)

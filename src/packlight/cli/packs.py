@@ -16,7 +16,6 @@ from packlight.images.listing import images_in
 from packlight.inference.export import export_int8, export_task
 from packlight.inference.labelling import Labeller
 from packlight.inference.pack import Pack, load_pack, open_pack
-from packlight.inference.quantising import POOR_AGREEMENT
 from packlight.inference.routing import KNOWN_RATE, statistics_of
 from packlight.pack.records import TaskRecord
 from packlight.report.inspection import as_text, describe
@@ -38,14 +37,11 @@ def export(options: Namespace) -> int:
     require(Path(as_given(options.int8)).is_dir(), f"--int8 takes a folder of images, not {options.int8}.")
     small = export_int8(pack, task, user_path(options.out), _images_at(options.int8))
     print(
-        f"{wrote}: {len(small.model) / 1e6:.1f} MB, {small.share:.0%} of the float file. It gives the float "
-        f"network's label for {small.agreement:.1%} of {small.checked} images that it was not calibrated on.",
+        f"{wrote}: {len(small.model) / 1e6:.1f} MB, {small.share:.0%} of the float file. "
+        f"{small.float_layers} of {small.layers} layers stay in float. It gives the float network's label "
+        f"for {small.agreement:.1%} of {small.checked} images that it was not calibrated on.",
         file=sys.stderr,
     )
-    if small.agreement < POOR_AGREEMENT:
-        print(
-            "Warning: that agreement is poor. Check its accuracy, or export without --int8.", file=sys.stderr
-        )
     return 0
 
 

@@ -4,7 +4,6 @@ import os
 from argparse import Namespace
 from importlib.util import find_spec
 
-from packlight.cli.hardware import keep_freed_memory
 from packlight.cli.packs import known_rate_for, usable_device
 from packlight.errors import require
 from packlight.files import user_path
@@ -12,6 +11,7 @@ from packlight.inference.answers import check_options
 from packlight.inference.pack import load_pack
 from packlight.inference.predictor import Predictor
 from packlight.inference.routing import KNOWN_RATE
+from packlight.runs.hardware import keep_freed_memory
 
 
 def serve(options: Namespace) -> int:

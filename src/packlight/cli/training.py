@@ -1,5 +1,6 @@
 """`fit`, `validate`, `test` and `study`: their flags become settings, which the library reads."""
 
+import json
 import sys
 from argparse import Namespace
 from collections.abc import Callable
@@ -11,8 +12,9 @@ from packlight.data.datamodule import TaskData
 from packlight.errors import require
 from packlight.runs.config import Config
 from packlight.runs.hardware import keep_freed_memory
+from packlight.runs.messages import quiet_lightning
 from packlight.runs.placement import Placement
-from packlight.runs.run import execute
+from packlight.runs.run import Run, execute
 from packlight.runs.settings import FOLDER, Setting, last_value, with_tasks
 from packlight.runs.studies import Study
 from packlight.yaml_text import dump_yaml
@@ -21,6 +23,7 @@ _OTHER_NAMES = {"-c": "config", "--out": FOLDER}
 # Flags without a value. Each prints something of the settings in place of training.
 _PRINTERS: dict[str, Callable[[list[Setting]], str]] = {
     "--print_config": lambda settings: dump_yaml(Config(settings).as_dict()),
+    "--plan": quiet_lightning()(lambda settings: json.dumps(Run("fit", settings).plan().to_dict(), indent=2)),
 }
 
 
@@ -34,7 +37,7 @@ def train(command: str, args: list[str]) -> int:
         settings = [one for one in settings if one[0] not in ("jobs", "slurm")]
     for flag in _PRINTERS.keys() & args:
         print(_PRINTERS[flag](settings).rstrip("\n"))
-        sys.exit(0)
+        return 0
     keep_freed_memory()
     try:
         execute(command, settings, placement)

@@ -70,6 +70,8 @@ def merged(packs: Sequence[Contents], labels: Sequence[str], replacing: bool) ->
                 )
             tasks[task.name], homes[task.name] = task, label
     whole = replace(next((pack for pack in packs if not pack.lacks_base), first), tasks=list(tasks.values()))
+    for pack in packs:
+        whole.mode &= pack.mode
     require(first.base or len(tasks) <= MAX_TASKS, f"a pack without a base holds at most {MAX_TASKS} tasks.")
     return whole if first.base else chained(whole)
 

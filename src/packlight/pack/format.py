@@ -13,7 +13,7 @@ from torch import Tensor
 
 from packlight.adapters import ADAPTERS
 from packlight.errors import BrokenSealError, PacklightError, listing, require
-from packlight.files import user_path, write_atomically
+from packlight.files import mode_for_copies, user_path, write_atomically
 from packlight.networks.backbones import BackboneSpec
 from packlight.networks.classifier import Preprocess
 from packlight.networks.state import State
@@ -76,7 +76,7 @@ def save_pack(contents: Contents, path: Path) -> None:
         for _, content in tasks:
             yield from content().values()
 
-    write_atomically(path, chunks())
+    write_atomically(path, chunks(), contents.mode)
 
 
 def _oldest_format(contents: Contents) -> int:
@@ -107,6 +107,7 @@ def read_pack(path: str | os.PathLike[str], keep_open: bool = True) -> Contents:
     file = user_path(path)
     try:
         contents, version = _read(file, keep_open)
+        contents.mode = mode_for_copies(file)
         if version < 3 or not contents.base:
             verify_chain(contents)
         else:

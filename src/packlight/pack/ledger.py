@@ -33,6 +33,8 @@ class Ledger:
     The tensors under the `frozen` keys have no owner. They are shared, like biases.
     """
 
+    _mode = 0o666  # That of the pack which is added to.
+
     def __init__(
         self,
         spec: BackboneSpec,
@@ -64,7 +66,7 @@ class Ledger:
     def continue_from(self, contents: Contents) -> None:
         """Take over a pack's tasks, and put all its weights into the backbone, whoever sees them."""
         assign(self.backbone, contents.weights)
-        self.base, self._base_seal = contents.base, contents.base_seal
+        self.base, self._base_seal, self._mode = contents.base, contents.base_seal, contents.mode
         self.owners, self.shared, self.tasks = contents.owners, contents.shared, list(contents.tasks)
 
     def open_task(self, inherit_state: bool) -> None:
@@ -146,7 +148,8 @@ class Ledger:
     def contents(self) -> Contents:
         """The pack as it stands. On the CPU its weights are the live ones, not copies."""
         weights = {key: weight.detach().cpu() for key, weight in self.weights().items()}
-        return Contents(self.spec, weights, self.owners, self.shared, self.tasks, self.base, self._base_seal)
+        base = self.base, self._base_seal
+        return Contents(self.spec, weights, self.owners, self.shared, self.tasks, *base, self._mode)
 
     def state_dict(self, with_tasks: bool = True) -> dict[str, Any]:
         return {

@@ -94,6 +94,7 @@ class Contents:
     tasks: list[TaskRecord]
     base: bool = False  # Whether the weights are a pretrained base. All tasks run on it, and none owns any.
     base_seal: str = ""
+    mode: int = 0o666  # A new file with these contents is no more open than those that they came from.
 
     @property
     def lacks_base(self) -> bool:

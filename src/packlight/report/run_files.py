@@ -20,6 +20,11 @@ RESULTS = "results.json"
 EVALUATION_RESULTS = {"val": "results-validate.json", "test": "results-test.json"}
 
 
+def has_trained(folder: Path) -> bool:
+    """Whether a run in this folder has finished an epoch."""
+    return any((folder / name).exists() for name in (RESULTS, METRICS, PACK))
+
+
 def remove_partial_files(folder: Path) -> None:
     """Remove the half-written files that a killed fit left in its folder."""
     for name in (CONFIG, LAST_CHECKPOINT, BEST_CHECKPOINT, METRICS, PACK, RESULTS):

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import yaml
 
 from packlight.errors import PacklightError, listing, require
 from packlight.files import user_path
@@ -19,6 +18,7 @@ from packlight.inference.scores import Confusion, recorded_confusions
 from packlight.report import grouping, run_files
 from packlight.report.record import RESULTS_VERSION
 from packlight.report.settings import UNDESCRIBED, settings_of
+from packlight.yaml_text import parse_yaml
 
 _MARKERS = (run_files.RESULTS, run_files.LAST_CHECKPOINT)
 
@@ -159,8 +159,8 @@ def _first_epoch(metrics: Path) -> tuple[str | None, str] | None:
 
 
 def _config(path: Path) -> dict[str, Any]:
-    with suppress(yaml.YAMLError):
-        if isinstance(config := yaml.safe_load(path.read_bytes()) if path.exists() else {}, dict):
+    with suppress(PacklightError):
+        if isinstance(config := parse_yaml(path.read_bytes(), path) if path.exists() else {}, dict):
             return config
     raise PacklightError(f"{path} is damaged. Mend it, or move it away.")
 

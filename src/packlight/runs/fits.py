@@ -18,10 +18,6 @@ class Fit:
     def command(self) -> list[str]:
         """The command that starts it, or that resumes it."""
         args = ["fit", "--config", self.config, "--out", self.folder]
-        args += ["--ckpt_path", self.folder / run_files.LAST_CHECKPOINT] if has_trained(self.folder) else []
+        if run_files.has_trained(self.folder):
+            args += ["--ckpt_path", self.folder / run_files.LAST_CHECKPOINT]
         return [sys.executable, "-m", "packlight", *map(str, args)]
-
-
-def has_trained(folder: Path) -> bool:
-    """Whether a run has ended an epoch in this folder."""
-    return any((folder / name).exists() for name in (run_files.RESULTS, run_files.METRICS, run_files.PACK))

@@ -17,16 +17,18 @@ from lightning.pytorch import seed_everything
 from packlight.errors import require
 from packlight.files import user_path
 from packlight.report import run_files
-from packlight.report.data_text import as_text
 from packlight.runs import launch, run_folder, task_jobs
 from packlight.runs.config import Config
 from packlight.runs.messages import on_ctrl_c, output, quiet_lightning
 from packlight.runs.placement import Placement
-from packlight.runs.settings import Setting, last_value
+from packlight.runs.settings import FOLDER, Setting, flattened, last_value
 from packlight.runs.task_plan import TaskPlan, check_divisible
+from packlight.runs.values import checked
 from packlight.training.checkpoint import read_checkpoint
 from packlight.training.launchers import start_method, writes_files
 from packlight.training.module import TaskModule
+from packlight.training.permission import check_stored_code, without_permission
+from packlight.training.plan import Plan
 
 _UNCHANGED = "The same command starts it again."
 
@@ -63,7 +65,7 @@ class Run:
         self.command, settings = command, list(settings)
         self._open_checkpoint(last_value(settings, "ckpt_path"))
         if self._saved and self._saved["config"] and not last_value(settings, "config"):
-            settings.insert(0, ("config", _stored_config(self._saved, command)))
+            settings = _stored_settings(self._saved, command, settings) + settings
         self.config = config = Config(settings)
         if not self.checkpoint:  # A config file may name one.
             self._open_checkpoint(config.checkpoint)
@@ -124,6 +126,12 @@ class Run:
             module.check_checkpoint(self._saved, resuming=self.command == "fit")
         return module
 
+    def plan(self) -> Plan:
+        """The plan that the command would follow. No teacher is loaded for it."""
+        if self._saved:
+            self.module.expect_checkpoint(self._saved)
+        return self.module.plan_run(self.trainer, self.data, training=True)
+
     def check(self) -> None:
         """Find every fault while there is still one process, and announce a fit."""
         launch.check_ranks(self.trainer, self.config.trainer.devices)
@@ -169,17 +177,25 @@ class Run:
         return _UNCHANGED
 
 
-def _stored_config(saved: dict[str, Any], command: str) -> dict[str, Any]:
-    """A checkpoint's config, for a command that gives none. This is the only place that adopts one."""
-    config = saved["config"]
+def _stored_settings(saved: dict[str, Any], command: str, given: list[Setting]) -> list[Setting]:
+    """Those of a checkpoint's settings that the command leaves open. This is the only place that adopts any."""
+    config, own = saved["config"], dict(flattened(given))
     trainer = {k: v for k, v in config["trainer"].items() if k not in ("max_epochs", "max_time")}
     # Scoring needs none of the run's hardware, loggers or limits.
-    return {**config, "trainer": trainer if command == "fit" else {"precision": trainer["precision"]}}
+    config = {**config, "trainer": trainer if command == "fit" else {"precision": trainer["precision"]}}
+    replaced = own.keys() - {"model"} | {FOLDER}
+    stored = without_permission({k: v for k, v in flattened([("config", config)]) if k not in replaced})
+    method, allowed = (
+        stored.pop("model"),
+        checked("model.allow_import", own.get("model.allow_import"), bool | None),
+    )
+    check_stored_code({**stored, "class_path": method}, {"class_path": own.get("model")}, allowed)
+    return [("model", method), *stored.items()]
 
 
 def _announce(module: TaskModule) -> None:
     """Log what a prepared fit is about to do."""
-    output.info("%s\n", as_text(module.data.described()))
+    output.info("%s\n", module.overview())
 
 
 def _join_wandb_run(loggers: Any, folder: Path, saved: dict[str, Any] | None) -> str:

@@ -15,11 +15,9 @@ from packlight.errors import PacklightError, require
 from packlight.files import mode_for_copies, user_path, write_atomically
 from packlight.report import run_files
 from packlight.report.text import summary
-from packlight.runs.fits import has_trained
 from packlight.runs.launch import is_restart
 from packlight.seeds import derive_seed
-from packlight.training.callbacks.locking import locked
-from packlight.training.checkpoint import read_checkpoint
+from packlight.training.callbacks.locking import locked, other_run_in
 from packlight.yaml_text import dump_yaml
 
 JOBS = "jobs"
@@ -56,12 +54,9 @@ def check_available(folder: Path, resumed: Path | None) -> None:
         f"{folder} holds a run whose tasks went side by side. Continue it with the same command, --jobs or "
         "--slurm included, or choose another --out.",
     )
-    config, last = folder / run_files.CONFIG, folder / run_files.LAST_CHECKPOINT
-    if not (resumed and last.exists() and resumed.samefile(last)):
-        require(
-            not has_trained(folder) and not (last.exists() and read_checkpoint(last)["position"]["epochs"]),
-            f"{folder} already holds a run. Continue it with --ckpt_path {last}, or choose another --out.",
-        )
+    if refusal := other_run_in(folder, resumed):
+        raise PacklightError(refusal)
+    config = folder / run_files.CONFIG
     require(
         not config.exists() or config.read_bytes().startswith(_HEADER.strip().encode()),
         f"the run would overwrite {config}, which is not its own. Choose another --out.",

@@ -12,7 +12,7 @@ from packlight.errors import PacklightError, listing, require
 from packlight.files import write_atomically
 from packlight.report import run_files
 from packlight.runs import run_folder
-from packlight.runs.fits import Fit, has_trained
+from packlight.runs.fits import Fit
 from packlight.runs.jobs import Ended, Jobs
 from packlight.runs.merged_run import MergedRun, discard_training_files
 from packlight.runs.messages import on_ctrl_c, output
@@ -95,7 +95,7 @@ class _TaskJobs:
 
     def _begun(self) -> Iterator[tuple[Path, list[str]]]:
         for config in sorted((self._folder / run_folder.JOBS).glob(f"*/{run_files.JOB_CONFIG}")):
-            if has_trained(config.parent):
+            if run_files.has_trained(config.parent):
                 yield config.parent, parse_yaml(config.read_bytes(), config)["data"]["order"]
 
     def _clear_unbegun(self, begun: Collection[Path]) -> None:

@@ -22,7 +22,7 @@ def locked(folder: Path) -> Iterator[None]:
         lock.acquire()
     except Timeout:
         raise PacklightError(
-            f"another fit is running in {folder}. Wait for it, or choose another --trainer.default_root_dir."
+            f"another fit is running in {folder}. Wait for it, or choose another folder."
         ) from None
     try:
         run_files.remove_partial_files(folder)
@@ -39,13 +39,9 @@ def other_run_in(folder: Path, resumed: Path | None) -> str | None:
     last = folder / run_files.LAST_CHECKPOINT
     if resumed and last.exists() and resumed.exists() and resumed.samefile(last):
         return None
-    kept = any((folder / name).exists() for name in (run_files.RESULTS, run_files.PACK, run_files.METRICS))
-    if not (kept or (last.exists() and read_checkpoint(last)["position"]["epochs"])):
+    if not (run_files.has_trained(folder) or (last.exists() and read_checkpoint(last)["position"]["epochs"])):
         return None
-    return (
-        f"{folder} already holds a run. Continue it with --ckpt_path {last}, or choose another "
-        "--trainer.default_root_dir."
-    )
+    return f"{folder} already holds a run. Continue it with --ckpt_path {last}, or choose another folder."
 
 
 class FolderLock(Callback):
