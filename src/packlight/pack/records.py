@@ -82,13 +82,6 @@ class TaskRecord:
         )
         return cls(name, classes, preprocess, head, parts, seal, results, fields.get("resealed", ""))
 
-    def __getattr__(self, name: str) -> State:
-        """An adapter's tensors, under the name that they are sealed as."""
-        for part, kind in ADAPTERS.items():
-            if name == kind.sealed_as:
-                return self.parts.get(part, {})
-        raise AttributeError(name)
-
 
 @dataclass
 class Contents:
@@ -101,6 +94,7 @@ class Contents:
     tasks: list[TaskRecord]
     base: bool = False  # Whether the weights are a pretrained base. All tasks run on it, and none owns any.
     base_seal: str = ""
+    mode: int = 0o666  # A new file with these contents is no more open than those that they came from.
 
     @property
     def lacks_base(self) -> bool:

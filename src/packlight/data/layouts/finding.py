@@ -10,7 +10,7 @@ from packlight.data.layouts.folders import EXPECTED, FolderReader
 from packlight.data.layouts.label_files import LabelFiles
 from packlight.data.layouts.label_text import spellings
 from packlight.data.layouts.locating import Locator
-from packlight.data.layouts.names import is_generic, split_in
+from packlight.data.layouts.names import is_generic, names_no_labels, split_in
 from packlight.data.layouts.reading import Choices, Label, Reading, ambiguous
 from packlight.data.layouts.sheets import TABLE_SUFFIXES
 from packlight.data.layouts.tables import Row, Table, is_submission
@@ -18,16 +18,17 @@ from packlight.data.layouts.tree import Folder, scan, tidy
 from packlight.errors import PacklightError, listing, require
 from packlight.files import user_path
 from packlight.images.decoding import has_image_header
+from packlight.images.listing import visible_entries
 
 _NEARLY_ALL = 0.9
-_HARMLESS = (*TABLE_SUFFIXES, ".md", ".xml", ".yaml", ".yml", ".py", ".ini", ".db", "")
+_HARMLESS = (*TABLE_SUFFIXES, ".md", ".yaml", ".yml", ".py", ".ini", ".db", "")
 
 
 def read_images(root: Path, choices: Choices, known: Collection[str] = ()) -> Reading:
     """Paths in the result are absolute. `known` are the classes of the task, if it is trained already."""
     require(root.exists(), f"there is no folder or table {root}. {EXPECTED}")
-    if is_archive(root):
-        root = unpacked(root)
+    if archive := root if is_archive(root) else _only_archive(root):
+        root = unpacked(archive)
     if not root.is_dir():
         return _of_table(tidy(root), choices, known)
     whole = scan(tidy(root))
@@ -51,7 +52,15 @@ def read_images(root: Path, choices: Choices, known: Collection[str] = ()) -> Re
     return reading
 
 
+def _only_archive(root: Path) -> Path | None:
+    """Return the archive in a folder that holds nothing else but a README or the like."""
+    paths = map(Path, visible_entries(root) if root.is_dir() else [])
+    found = [path for path in paths if not (names_no_labels(path) and path.is_file())]
+    return found[0] if len(found) == 1 and is_archive(found[0]) else None
+
+
 def _of_table(file: Path, choices: Choices, known: Collection[str]) -> Reading:
+    require(file.is_file(), f"{file} is a pipe or a device. {EXPECTED}")
     require(not has_image_header(file), f"{file} is an image without a label. {EXPECTED}")
     require(
         not (choices.layout or choices.table), f"{file} is a table, so `layout` and `table` do not apply."
@@ -80,12 +89,17 @@ def _of_table(file: Path, choices: Choices, known: Collection[str]) -> Reading:
 
 def _of_folder(folder: Folder, choices: Choices, known: Collection[str]) -> Reading:
     files, failure = LabelFiles(folder, choices), None
+    reader = None
     try:
         reader = FolderReader(folder, None, known)
         by_folder = reader.read()
     except PacklightError as error:
         by_folder, failure = Reading("", {}), error
     has_classes = len({label.name for label in by_folder.labels.values()}) > (0 if known else 1)
+    layout = reader.layout if reader and has_classes else None
+    classes = dict[str, str | None].fromkeys(folder.images())
+    classes |= {path: label.name for path, label in by_folder.labels.items() if has_classes}
+    files.adopt_tables_of({*filter(None, classes.values()), *known}, classes)
     sure = [table for table in files.sure if has_classes or table.columns.labels]  # Or it only lists a split.
     tables = sure or ([] if has_classes and not choices.wants_table else files.unsure)
     require(
@@ -93,6 +107,19 @@ def _of_folder(folder: Folder, choices: Choices, known: Collection[str]) -> Read
         " ".join([f"no table in {folder.path} lists its images.", *files.notes]),
     )
     rows = files.rows(tables, known)
+    if not choices.wants_table:
+        embedded = [one for one in (*files.sure, *files.unsure) if one.embedded]
+        if embedded and has_classes:
+            raise ambiguous(
+                f"{embedded[0].file} holds images, and so do the folders beside it.",
+                {
+                    f"layout: {layout}": "the folders are the task",
+                    "label_column: NAME": "the parquet files are",
+                },
+            )
+        unlisted = {path: name for path, name in classes.items() if path not in rows or not rows[path].label}
+        if unlisted:
+            files.refuse_unread(tables, unlisted, layout)
     by_table = _with_folders(rows, by_folder, choices.wants_table) if has_classes else _labelled(rows)
     if by_table and by_table != by_folder.labels:
         touched = {by_folder.labels[path] for path in rows if path in by_folder.labels}
@@ -102,17 +129,13 @@ def _of_folder(folder: Folder, choices: Choices, known: Collection[str]) -> Read
             raise ambiguous(
                 f"the labels in {files.description(tables)} differ from the folders, and cover only "
                 "some images.",
-                {f"layout: {reader.layout}": "the folders are right"}
+                {f"layout: {layout}": "the folders are right"}
                 | {f"table: {folder.relative(str(one.file))}": "the table is right" for one in tables},
             )
         return Reading(files.description(tables), by_table, files.notes)
     if failure:
         raise PacklightError("\n".join([str(failure), *files.notes]))
-    by_folder.notes += files.notes + [
-        f"{folder.relative(str(table.file))} lists the images too. To take labels from it, set "
-        "`label_column`."
-        for table in files.unsure
-    ]
+    by_folder.notes += files.notes
     return by_folder
 
 
@@ -140,7 +163,7 @@ def _with_folders(rows: dict[str, Row], folders: Reading, is_chosen: bool) -> di
     )
     is_list = not any(row.label for row in rows.values())
     if not is_list and (is_chosen or not agree or not (pairs or has_splits)):
-        return _labelled(rows)
+        return _with_other_splits(_labelled(rows), folders.labels)
     renamed = {
         path: Row(
             folders.labels[path].name if path in folders.labels else names.get(row.label or "", row.label),
@@ -163,6 +186,19 @@ def _with_folders(rows: dict[str, Row], folders: Reading, is_chosen: bool) -> di
     return (
         more | folders.labels | {path: one for path, one in more.items() if one.split not in folders.splits}
     )
+
+
+def _with_other_splits(by_table: dict[str, Label], by_folder: dict[str, Label]) -> dict[str, Label]:
+    """Add the class folders of the splits that the tables leave out, if both have the same classes."""
+    covered = {label.split for label in by_table.values()}
+    others = {
+        path: label
+        for path, label in by_folder.items()
+        if label.split not in (None, *covered) and path not in by_table
+    }
+    ours, theirs = ({label.name for label in own.values()} for own in (by_table, others))
+    fits = None not in covered and (theirs <= ours if "train" in covered else ours <= theirs)
+    return by_table | others if fits else by_table
 
 
 def _account_for_the_rest(reading: Reading, folder: Folder) -> None:
