@@ -30,6 +30,11 @@ def as_path(text: str | os.PathLike[str], base: str | os.PathLike[str] = ".") ->
     return literal if literal == portable or os.path.lexists(literal) else portable
 
 
+def as_given(path: str | os.PathLike[str]) -> str:
+    """A path as the user gave it, if it exists in that form, so that results can be matched with inputs."""
+    return os.fspath(path if Path(path).exists() else user_path(path))
+
+
 def is_url(text: str | os.PathLike[str]) -> bool:
     """Also after `Path` has made one slash of two, and for fsspec's chains. A drive has only one letter."""
     return bool(re.match(r"[A-Za-z][A-Za-z\d+.-]+:[:/\\]", os.fspath(text)))

@@ -55,7 +55,7 @@ def test_a_later_list_replaces_an_earlier_one_of_the_same_length(as_file, capsys
     Path("first.yaml").write_text(text.format(**first))
     Path("later.yaml").write_text(text.format(**later))
     flags = ["--model.overrides", later["overrides"], "--data.tasks", later["tasks"]]
-    with pytest.raises(SystemExit):
+    assert (
         cli(
             "fit",
             "--config",
@@ -63,6 +63,8 @@ def test_a_later_list_replaces_an_earlier_one_of_the_same_length(as_file, capsys
             *(["--config", "later.yaml"] if as_file else flags),
             "--print_config",
         )
+        == 0
+    )
     config = yaml.safe_load(capsys.readouterr().out)
     (task,), (override,) = config["data"]["tasks"], config["model"]["init_args"]["overrides"]
     assert {k: v for k, v in task.items() if v} == {"name": "b", "source": "folder", "root": "images"}
@@ -79,6 +81,7 @@ def test_names_in_flags_stay_text(name):
     assert cli("fit", "--model", "Classifier", *small, "--trainer.default_root_dir", "2025") == 0
     assert pack_of("2025").tasks == [name]
     teacher = ["--model.teacher", "2025/pack.safetensors", "--model.teacher_task", name]
+    teacher += ["--model.losses", "{vid: 1}"]  # Its logits are near chance.
     assert cli("fit", "--model", "VIDStudent", *teacher, *small) == 0
 
 
@@ -132,8 +135,7 @@ def test_shipped_configs_are_found_by_name_from_any_folder(capsys):
 
 
 def printed_config(capsys, *args):
-    with pytest.raises(SystemExit):
-        cli("fit", *args, "--print_config")
+    assert cli("fit", *args, "--print_config") == 0
     return yaml.safe_load(capsys.readouterr().out)
 
 
@@ -161,10 +163,11 @@ def test_flags_add_to_lists_and_reach_into_mappings(capsys):
     config = printed_config(
         capsys,
         *("--data", "data.yaml", "--data.tasks+", "{name: 007, root: b}", "--data.augment+=flip"),
+        *("--data.tasks.per_class", 5),
         *("--model.optimizer_args.momentum", 0.8, "--model.init_args.optimizer_args.nesterov=true"),
         *("--trainer.callbacks+=Timer", "--trainer.callbacks.interval", "epoch", "--model", "LwF"),
     )
-    assert [task["name"] for task in config["data"]["tasks"]] == ["a", "007"]
+    assert [(one["name"], one["per_class"]) for one in config["data"]["tasks"]] == [("a", None), ("007", 5)]
     assert config["data"]["augment"] == ["flip"]
     assert config["model"]["init_args"]["optimizer_args"] == {"momentum": 0.8, "nesterov": True}
     assert config["trainer"]["callbacks"][0]["init_args"]["interval"] == "epoch"

@@ -130,7 +130,7 @@ def test_the_scores_are_those_of_the_run_and_of_scikit_learn(home, scored):
 def test_every_form_of_the_same_images_gives_the_same_result(scored):
     expected = {**scored("images"), "split": None}
     assert "the val split of images" in scored.err
-    assert scored("images/val") == expected
+    assert scored("images/val") == {**expected, "split": "val"}
     assert scored(write_table(rows_of("images/val"), "File name,Class")) == expected
     assert scored(write_table(rows_of("images/val", "Test"))) == {**expected, "split": "test"}
     table = write_table(rows_of("images/train", "train") + rows_of("images/val", "valid"))
@@ -214,7 +214,7 @@ def test_wrong_input_is_named(pack, capsys):
     assert "none of the 1 image(s)" in refused(write_table([("gone.png", "six", "val")]))
     assert "an image without a label" in refused("images/val/six/14.png")
     assert "has no test split. It has 'val', 'train'" in refused("images", "--split", "test")
-    assert "Leave out --split" in refused("images/val", "--split", "val")
+    assert "no test split" in refused("images/val", "--split", "test")
     assert "must end in .html" in refused("images", "--html", "labels.csv")
     assert "--batch-size" in refused("images", "--batch-size", 0)
     assert "cannot use the device" in refused("images", "--device", "abacus")

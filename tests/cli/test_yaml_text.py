@@ -59,8 +59,10 @@ def test_any_name_gets_through_the_parser_in_every_place(capsys):
         "model.overrides": [{"task": name} for name in names],
         "model.teachers": [{"teacher": name, "task": name, "teacher_task": name} for name in names],
     }
-    with pytest.raises(SystemExit):
+    assert (
         cli("fit", *(f"--{flag}={written(value, 'raw')}" for flag, value in given.items()), "--print_config")
+        == 0
+    )
     config = yaml.safe_load(capsys.readouterr().out)
     for flag, entries in given.items():
         section, key = flag.split(".")
@@ -95,8 +97,7 @@ def test_names_and_paths_survive_a_stopped_run_and_its_config():
 )
 def test_the_names_to_update_stay_text(update, capsys):
     Path("x.yaml").write_text("model: {init_args: {update: 007}}")
-    with pytest.raises(SystemExit):
-        cli("fit", *update, "--print_config")
+    assert cli("fit", *update, "--print_config") == 0
     assert yaml.safe_load(capsys.readouterr().out)["model"]["init_args"]["update"] == ["007"]
 
 

@@ -100,7 +100,7 @@ def test_ctrl_c_says_how_to_go_on(epoch, capsys, monkeypatch):
 
 
 def test_ctrl_c_while_the_images_are_read(capsys, monkeypatch):
-    monkeypatch.setattr(TaskData, "open", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(TaskData, "select", lambda *_, **__: signal.raise_signal(signal.SIGINT))
     assert cli(*fit_args("run")) == 130
     assert "interrupted. The same command starts it again." in capsys.readouterr().err
     with pytest.raises(KeyboardInterrupt):

@@ -4,13 +4,15 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from packlight.cli.evaluation import noted
-from packlight.cli.packs import as_given, pack_and_task, usable_device
+from packlight.cli.evaluation import print_notes
+from packlight.cli.packs import pack_and_task
 from packlight.data.labelled import read_training_images
 from packlight.data.layouts.reading import Choices
 from packlight.errors import listing, require
+from packlight.files import as_given
 from packlight.images.listing import composed
 from packlight.inference.amending import with_classes, with_statistics
+from packlight.inference.task_networks import usable_device
 
 
 def calibrate(options: Namespace) -> int:
@@ -36,7 +38,8 @@ def add_class(options: Namespace) -> int:
 
 
 def _images(options: Namespace, classes: list[str] | None) -> dict[str, list[str]]:
-    found = noted(read_training_images(Path(as_given(options.path)), classes, Choices.of(options)))
+    found = read_training_images(Path(as_given(options.path)), classes, Choices.of(options))
+    print_notes(found.notes)
     by_class: dict[str, list[str]] = {}
     for path, name in found.labels.items():
         by_class.setdefault(name, []).append(path)

@@ -6,14 +6,12 @@ from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
 
-import torch
 from tqdm import tqdm
 
-from packlight.errors import PacklightError, listing, require
-from packlight.files import user_path
+from packlight.errors import listing, require
+from packlight.files import as_given, user_path
 from packlight.images.decoding import UnreadableImageError
 from packlight.images.listing import images_in
-from packlight.inference.export import export_int8, export_task
 from packlight.inference.labelling import Labeller
 from packlight.inference.pack import Pack, load_pack, open_pack
 from packlight.inference.routing import KNOWN_RATE, statistics_of
@@ -30,12 +28,9 @@ def inspect(options: Namespace) -> int:
 def export(options: Namespace) -> int:
     pack, task = pack_and_task(options)
     wrote = f"Wrote task {task!r} to {options.out}"
-    if options.int8 is None:
-        export_task(pack, task, user_path(options.out))
+    if not (small := pack.export(task, options.out, options.int8)):
         print(wrote, file=sys.stderr)
         return 0
-    require(Path(as_given(options.int8)).is_dir(), f"--int8 takes a folder of images, not {options.int8}.")
-    small = export_int8(pack, task, user_path(options.out), _images_at(options.int8))
     print(
         f"{wrote}: {len(small.model) / 1e6:.1f} MB, {small.share:.0%} of the float file. "
         f"{small.float_layers} of {small.layers} layers stay in float. It gives the float network's label "
@@ -68,7 +63,7 @@ def predict(options: Namespace) -> int:
 
 def labeller_for(pack: Pack, options: Namespace, top_k: int) -> Labeller:
     rate = known_rate_for(options, [pack.task(options.task)] if options.task else pack.contents.tasks)
-    return Labeller(pack, options.task, usable_device(options.device), top_k, rate)
+    return Labeller(pack, options.task, options.device, top_k, rate)
 
 
 def known_rate_for(options: Namespace, tasks: Iterable[TaskRecord]) -> float:
@@ -79,11 +74,6 @@ def known_rate_for(options: Namespace, tasks: Iterable[TaskRecord]) -> float:
         "--known-rate needs statistics, and this task has none. Add them with `packlight calibrate`.",
     )
     return options.known_rate
-
-
-def as_given(path: str) -> str:
-    """Paths keep the form that the user gave them, so that results can be matched with inputs."""
-    return path if Path(path).exists() else str(user_path(path))
 
 
 def _images_at(given: str) -> list[str]:
@@ -99,10 +89,3 @@ def pack_and_task(options: Namespace) -> tuple[Pack, str]:
         f"the pack has several tasks. Choose one with --task: {listing(pack.tasks, 50)}.",
     )
     return pack, pack.task(pack.tasks[0] if options.task is None else options.task).name
-
-
-def usable_device(name: str) -> torch.device:
-    try:
-        return torch.zeros(1, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise PacklightError(f"cannot use the device {name!r}: {str(error).partition('.')[0]}.") from None

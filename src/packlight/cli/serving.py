@@ -4,13 +4,14 @@ import os
 from argparse import Namespace
 from importlib.util import find_spec
 
-from packlight.cli.packs import known_rate_for, usable_device
+from packlight.cli.packs import known_rate_for
 from packlight.errors import require
 from packlight.files import user_path
 from packlight.inference.answers import check_options
 from packlight.inference.pack import load_pack
 from packlight.inference.predictor import Predictor
 from packlight.inference.routing import KNOWN_RATE
+from packlight.inference.task_networks import usable_device
 from packlight.runs.hardware import keep_freed_memory
 
 

@@ -4,12 +4,18 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from tabulate import tabulate
+from tqdm import tqdm
 
-from packlight.errors import require
+from packlight.data.layouts.reading import Choices
+from packlight.data.unseen import read_for_scoring
+from packlight.errors import listing, require
 from packlight.images.decoding import UnreadableImageError
+from packlight.inference.labelling import Labeller
 from packlight.inference.scores import Confusion, score
 
 CALIBRATION_BINS = 15
@@ -72,6 +78,35 @@ class Evaluation:
         }
 
 
+class Scores(dict[str, Any]):
+    """What `evaluate --json` prints. A notebook shows it as a table of the classes."""
+
+    def _repr_html_(self) -> str:
+        rows = [{"class": name, **own} for name, own in self["per_class"].items()]
+        table = tabulate(rows, "keys", "html", floatfmt=".1%", disable_numparse=[0])
+        return f"<p>Top-1 is {self['top1']:.1%} on {self['samples']:,} images.</p>{table}"
+
+
+class Evaluator:
+    """Finds the labelled images at a path, and scores a `Labeller` with `TOP_K` on them."""
+
+    def __init__(self, labeller: Labeller, path: str, split: str | None, choices: Choices) -> None:
+        self._labeller, pack = labeller, labeller.pack
+        tasks = [
+            (one.classes, one.results) for one in pack.contents.tasks if labeller.task in (None, one.name)
+        ]
+        self._classes = list(dict.fromkeys(name for classes, _ in tasks for name in classes))
+        self._labels, self.split, self.notes = read_for_scoring(Path(path), tasks, split, choices)
+
+    def run(self, batch_size: int) -> Evaluation:
+        results = self._labeller.run(list(self._labels), batch_size)
+        with tqdm(results, total=len(self._labels), unit="image", leave=False, disable=None) as bar:
+            return score_predictions(bar, self._labels, self._classes)
+
+    def scores(self, evaluation: Evaluation) -> Scores:
+        return Scores(task=self._labeller.task, split=self.split, **evaluation.to_dict())
+
+
 def score_predictions(
     predictions: Iterable[dict[str, Any] | UnreadableImageError],
     labels: Mapping[str, str],
@@ -95,7 +130,7 @@ def score_predictions(
         scores.append(certainty)
         if predicted != label:
             wrong.append(Mistake(path, label, predicted, certainty))
-    require(scores, f"none of the {len(unreadable)} image(s) could be read.")
+    require(scores, f"none of the {len(unreadable)} image(s) could be read: {listing(unreadable, 3)}")
     rows = np.array(answers)
     return Evaluation(
         *score(rows, classes),

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from packlight.errors import PacklightError, require
 from packlight.files import write_atomically
-from packlight.inference.pack import Pack
 from packlight.inference.quantising import Quantised, quantised, sample_images
+from packlight.inference.task_networks import TaskNetworks
 from packlight.networks.backbones import WITHOUT_BATCHNORM, BackboneSpec, build_network
 from packlight.networks.classifier import Pool
 from packlight.networks.state import State, snapshot
@@ -22,15 +22,17 @@ from packlight.pack.format import is_pack
 from packlight.seeds import generator, seeded
 
 
-def export_task(pack: Pack, task: str, path: Path) -> None:
+def export_task(pack: TaskNetworks, task: str, path: Path) -> None:
     """Write a task as `.safetensors` or `.onnx`, with its class names and preprocessing as metadata."""
     writers = {".safetensors": _safetensors, ".onnx": _onnx}
     require(path.suffix.lower() in writers, f"cannot export to {path.name}: end it in .safetensors or .onnx.")
     _spare_packs(path)
-    write_atomically(path, writers[path.suffix.lower()](pack, task, _metadata(pack, task)))
+    write_atomically(
+        path, writers[path.suffix.lower()](pack, task, _metadata(pack, task)), pack.contents.mode
+    )
 
 
-def export_int8(pack: Pack, task: str, path: Path, images: Sequence[str]) -> Quantised:
+def export_int8(pack: TaskNetworks, task: str, path: Path, images: Sequence[str]) -> Quantised:
     """Write a task as a quantised `.onnx`, calibrated and checked on these image files.
 
     If it does not answer as the float network does, raise `PacklightError` and leave `path` as it is.
@@ -39,7 +41,7 @@ def export_int8(pack: Pack, task: str, path: Path, images: Sequence[str]) -> Qua
     _spare_packs(path)
     sample = sample_images(images, pack.preprocess(task))
     small = quantised(_onnx(pack, task, _metadata(pack, task)), sample)
-    write_atomically(path, small.model)
+    write_atomically(path, small.model, pack.contents.mode)
     return small
 
 
@@ -47,7 +49,7 @@ def _spare_packs(path: Path) -> None:
     require(not is_pack(path), f"{path} is a pack, and the export would overwrite it. Choose another name.")
 
 
-def _metadata(pack: Pack, task: str) -> dict[str, str]:
+def _metadata(pack: TaskNetworks, task: str) -> dict[str, str]:
     return {
         "task": task,
         "classes": json.dumps(pack.classes(task)),
@@ -56,7 +58,7 @@ def _metadata(pack: Pack, task: str) -> dict[str, str]:
     }
 
 
-def _safetensors(pack: Pack, task: str, metadata: dict[str, str]) -> bytes:
+def _safetensors(pack: TaskNetworks, task: str, metadata: dict[str, str]) -> bytes:
     spec, network = pack.contents.spec, pack.network(task)
     require(
         not spec.args.get(WITHOUT_BATCHNORM),
@@ -96,7 +98,7 @@ def _in_original(spec: BackboneSpec, backbone: State, network: nn.Module, exampl
     return original.state_dict()
 
 
-def _onnx(pack: Pack, task: str, metadata: dict[str, str]) -> bytes:
+def _onnx(pack: TaskNetworks, task: str, metadata: dict[str, str]) -> bytes:
     require(find_spec("onnxscript"), "exporting to ONNX needs the onnx extra: pip install onnx onnxscript")
     network = pack.network(task).float()
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -120,6 +122,6 @@ def _onnx(pack: Pack, task: str, metadata: dict[str, str]) -> bytes:
     return program.model_proto.SerializeToString()
 
 
-def _example(pack: Pack, task: str) -> Tensor:
+def _example(pack: TaskNetworks, task: str) -> Tensor:
     size = pack.preprocess(task).size
     return torch.rand(2, 3, size, size, generator=generator("export"))

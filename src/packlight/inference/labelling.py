@@ -8,18 +8,18 @@ import torch
 
 from packlight.images.decoding import Item, UnreadableImageError
 from packlight.inference.answers import Views, check_options
-from packlight.inference.pack import Pack
 from packlight.inference.routing import KNOWN_RATE
+from packlight.inference.task_networks import Device, TaskNetworks
 
 
 class Labeller:
     """One task of a pack, or with None whichever each image belongs to, on one device."""
 
     def __init__(
-        self, pack: Pack, task: str | None, device: torch.device, top_k: int, known_rate: float = KNOWN_RATE
+        self, pack: TaskNetworks, task: str | None, device: Device, top_k: int, known_rate: float = KNOWN_RATE
     ) -> None:
         check_options(top_k, known_rate)
-        pack = pack if task is None else pack.for_task(task)
+        self.pack = pack = pack if task is None else pack.for_task(task)
         self._answerer, self._options = pack.predictor(device).answerer, (top_k, known_rate)
         self.task = self._answerer.settled(task)
 

@@ -1,92 +1,107 @@
-"""A pack in memory: the network of each task."""
+"""A pack in memory, with all that a user can do with it."""
 
+import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence, Sized
+from copy import deepcopy
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from packlight.errors import listing, require
-from packlight.files import user_path
+from packlight.data.layouts.reading import Choices
+from packlight.errors import require
+from packlight.files import as_given, user_path
+from packlight.images.augment import as_batch
+from packlight.images.decoding import Given, as_item, square_pixels
+from packlight.images.listing import images_in
+from packlight.inference.evaluation import Evaluator, Scores
+from packlight.inference.export import export_int8, export_task
+from packlight.inference.labelling import Labeller
 from packlight.inference.predictor import Predictor
-from packlight.inference.switcher import TaskSwitcher
-from packlight.networks.backbones import Backbone, build_headless
-from packlight.networks.classifier import Preprocess, Standardise, classifier
-from packlight.networks.from_torchvision import require_input_scaling
-from packlight.networks.state import State, assign, snapshot, state_of
+from packlight.inference.quantising import Quantised
+from packlight.inference.scores import TOP_K
+from packlight.inference.task_networks import Device, TaskNetworks
 from packlight.pack import editing
 from packlight.pack.format import is_pack, read_pack, save_pack
-from packlight.pack.records import Contents, TaskRecord
+from packlight.pack.records import Contents
 from packlight.pack.seal import verify_seals
-from packlight.seeds import seeded
+
+log = logging.getLogger(__name__)
+
+_BATCH = 64
 
 
-def check_fits(backbone: nn.Module, contents: Contents) -> None:
-    """Refuse a backbone that is not the one that was trained, as after a change in a factory or a library."""
-    if contents.base or any(task.results.get("pretrained") for task in contents.tasks[:1]):
-        require_input_scaling(contents.spec.name, contents.spec.args)
-    built = {key: tensor.shape for key, tensor in state_of(backbone).items()}
-    stored = {key: tensor.shape for key, tensor in {**contents.weights, **contents.shared}.items()}
-    unlike = sorted({key for key, _ in built.items() ^ stored.items()})
-    require(
-        not unlike,
-        f"{contents.spec.name!r} no longer builds this pack's network: {listing(unlike, 3)} differ.",
-    )
-
-
-class Pack:
-    """Many tasks in one backbone. Get one from `packlight.load_pack`."""
-
-    def __init__(self, contents: Contents, allow_import: bool = False, path: str | None = None) -> None:
-        self.contents, self.path = contents, path
-        self._allow_import = allow_import
+class Pack(TaskNetworks):
+    """Many tasks in one backbone. Get one from `packlight.fit` or `packlight.load_pack`."""
 
     @property
-    def tasks(self) -> list[str]:
-        """Task names, in the order they were added."""
-        return [task.name for task in self.contents.tasks]
+    def results(self) -> dict[str, dict[str, Any]]:
+        """By task, the scores that were recorded when it was trained."""
+        return {task.name: deepcopy(task.results) for task in self.contents.tasks}
 
-    def task(self, name: str) -> TaskRecord:
-        """The head, seal, recorded results and other records of a task."""
-        return self.contents.tasks[self.number(name) - 1]
+    def predict(
+        self,
+        images: Sequence[Given],
+        task: str | Sequence[str | None] | None = None,
+        device: Device = "cpu",
+        **options: Any,
+    ) -> list[dict[str, Any]]:
+        """For each image, what `packlight predict` prints. The arguments are those of `Predictor.predict`."""
+        return self._kept_predictor(device).predict(images, task, **options)
 
-    def number(self, name: str) -> int:
-        """The task's number in the owner maps, from 1."""
-        return self.contents.number(name)
+    def embed(self, images: Sequence[Given], task: str | None = None, device: Device = "cpu") -> Tensor:
+        """N x features on the CPU: what the task's head gets, or without a task the pack's shared ones."""
+        require(
+            isinstance(images, Sized) and not isinstance(images, str | bytes),
+            "give a list of images, even for one.",
+        )
+        require(len(images), "give at least one image.")
+        predictor, way = (
+            self._kept_predictor(device),
+            self.preprocess(self.tasks[0] if task is None else task),
+        )
+        batches = (images[start : start + _BATCH] for start in range(0, len(images), _BATCH))
+        pixels = ([square_pixels(as_item(image), way) for image in batch] for batch in batches)
+        return torch.cat([predictor.features(as_batch(own, way.size), task).cpu() for own in pixels])
 
-    def classes(self, name: str) -> list[str]:
-        """Class names, in logit order."""
-        return list(self.task(name).classes)
+    def _kept_predictor(self, device: Device) -> Predictor:
+        if str(device) not in self._predictors:
+            self._predictors[str(device)] = self.predictor(device)
+        return self._predictors[str(device)]
 
-    def preprocess(self, name: str) -> Preprocess:
-        """How the task's images are resized, cropped and standardised."""
-        return self.task(name).preprocess
+    def evaluate(
+        self,
+        path: str | os.PathLike[str],
+        task: str | None = None,
+        split: str | None = None,
+        device: Device = "cpu",
+        **choices: str,
+    ) -> Scores:
+        """What `packlight evaluate --json` prints for the labelled images at `path`.
 
-    def state(self, name: str) -> State:
-        """The backbone's tensors as this task sees them, under the backbone's own keys."""
-        return snapshot(self.contents.seen_by(name))
+        Without `task`, each image's task is found. `choices` are a task entry's `layout`, `table` and so on.
+        """
+        evaluator = Evaluator(Labeller(self, task, device, TOP_K), as_given(path), split, Choices(**choices))
+        evaluation = evaluator.run(_BATCH)
+        for note in (*evaluator.notes, *evaluation.unreadable):
+            log.warning("Note: %r", note)
+        return evaluator.scores(evaluation)
 
-    def network(self, name: str) -> nn.Module:
-        """A new, plain network in eval mode: float RGB in [0, 1], N x 3 x size x size, to logits."""
-        task = self.task(name).loaded()
-        backbone = self.empty_backbone(name).network
-        assign(backbone, self.contents.seen_by(name))
-        weight = task.head["weight"]
-        head = nn.utils.skip_init(nn.Linear, weight.shape[1], weight.shape[0], dtype=weight.dtype)
-        assign(head, task.head)
-        standardise = Standardise(task.preprocess.mean, task.preprocess.std).to(weight.dtype)
-        return classifier(standardise, backbone, head).eval()
+    def export(
+        self, task: str, path: str | os.PathLike[str], int8: str | os.PathLike[str] | None = None
+    ) -> Quantised | None:
+        """Write a task as a dense `.safetensors` or `.onnx` file.
 
-    def switcher(self) -> TaskSwitcher:
-        """One network for all tasks, like `network(name)` after `.select(name)`. It starts on the last."""
-        return TaskSwitcher(self.network(self.tasks[-1]), self.contents.loaded())
-
-    def predictor(self, device: torch.device | str = "cpu") -> Predictor:
-        """Runs batches in which every row may belong to another task. Many threads may share it."""
-        backbone = self.empty_backbone().network
-        assign(backbone, self.contents.weights | self.contents.shared)
-        return Predictor(backbone, self.contents, device)
+        With `int8`, a folder of images, it is quantised on those, and what was measured of it is returned.
+        """
+        if int8 is None:
+            export_task(self, task, user_path(path))
+            return None
+        require(Path(as_given(int8)).is_dir(), f"--int8 takes a folder of images, not {int8}.")
+        return export_int8(self, task, user_path(path), images_in(Path(as_given(int8))))
 
     def verify(self) -> None:
         """Check every task now. On a base, a task is otherwise checked when it is first used."""
@@ -102,11 +117,6 @@ class Pack:
         """A new pack with only these tasks, in the order that they have here."""
         kept = {self.task(name).name for name in names}
         return self.without(*(name for name in self.tasks if name not in kept))
-
-    def for_task(self, name: str) -> "Pack":
-        """What running one task needs. On a base the others are left out, and so never read."""
-        task = self.task(name)
-        return Pack(replace(self.contents, tasks=[task]), self._allow_import) if self.contents.base else self
 
     def renamed(self, name: str, new_name: str) -> "Pack":
         """A new pack in which a task has another name."""
@@ -124,17 +134,6 @@ class Pack:
             f"{file} exists and is not a pack, so it is not replaced. Choose another name.",
         )
         save_pack(self.contents, file.resolve())
-
-    def empty_backbone(self, name: str | None = None) -> Backbone:
-        """The pack's architecture in the pack's dtype, checked against its tensors but not filled."""
-        spec, task = self.contents.spec, self.contents.tasks[0] if name is None else self.task(name)
-        self.contents.require_base()
-        spec.check_import(self._allow_import)
-        with seeded("pack"):  # Loading leaves the caller's random stream alone.
-            backbone = build_headless(spec, task.preprocess.size)
-        check_fits(backbone.network, self.contents)
-        backbone.network.to(task.head["weight"].dtype)
-        return backbone
 
 
 def open_pack(path: str | os.PathLike[str]) -> Pack:

@@ -12,7 +12,8 @@ from packlight.adapters import Adapter, Gains
 from packlight.adapters.protocol import AdaptedBackbone
 from packlight.errors import require
 from packlight.files import user_path
-from packlight.inference.pack import Pack, check_fits, open_pack
+from packlight.inference.pack import Pack, open_pack
+from packlight.inference.task_networks import check_fits
 from packlight.networks.backbones import Backbone
 from packlight.networks.classifier import Preprocess
 from packlight.networks.published_head import published_head

@@ -96,7 +96,7 @@ class Config:
         return {
             "seed_everything": self.seed,
             "trainer": {**trainer, **plain(self._objects), "default_root_dir": self.folder},
-            "model": {"class_path": _import_path(self.method), "init_args": deepcopy(self._written)},
+            "model": {"class_path": import_path(self.method), "init_args": deepcopy(self._written)},
             "data": plain(self.data),
         }
 
@@ -119,7 +119,7 @@ class Config:
 
     def require_plain(self, user: str) -> None:
         """Refuse what another process could not take from a config file."""
-        path = _import_path(self.method)
+        path = import_path(self.method)
         require(
             not has_object(self.as_dict()) and not path.startswith("__main__.") and "<" not in path,
             f"{user} run in other processes, which cannot take Python objects. Give paths and import paths.",
@@ -143,17 +143,16 @@ class Config:
             callbacks.append(PhaseBar())
         if given["val_check_interval"] is not None:  # So that it is refused by name, not by Lightning.
             given["check_val_every_n_epoch"] = 1
-        with _refusing(
-            RuntimeError, TypeError
-        ):  # As when SLURM was given --ntasks without --ntasks-per-node.
+        with _refusing(RuntimeError, TypeError):  # As for SLURM's --ntasks without --ntasks-per-node.
             return Trainer(**given)
 
 
 @contextmanager
 def _refusing(*also: type[Exception]) -> Iterator[None]:
+    faults: tuple[type[Exception], ...] = (ValueError, MisconfigurationException, *also)
     try:
         yield
-    except (ValueError, MisconfigurationException, *also) as error:
+    except faults as error:
         raise PacklightError(" ".join(str(error).split())) from error
 
 
@@ -164,7 +163,7 @@ def trainer_parser() -> ArgumentParser:
     return parser
 
 
-def method_class(given: Any) -> type[TaskModule]:
+def method_class(given: Any) -> Any:
     """A method's class, from itself, its import path, or the name of one of packlight's."""
     found = given
     if isinstance(given, str):
@@ -179,7 +178,8 @@ def method_class(given: Any) -> type[TaskModule]:
     return found
 
 
-def _import_path(method: type) -> str:
+def import_path(method: type) -> str:
+    """The path by which a config names a method. packlight's own have a short one."""
     is_ours = method.__module__.startswith("packlight.")
     return f"{'packlight' if is_ours else method.__module__}.{method.__qualname__}"
 

@@ -18,7 +18,7 @@ from packlight.errors import require
 from packlight.files import user_path
 from packlight.report import run_files
 from packlight.runs import launch, run_folder, task_jobs
-from packlight.runs.config import Config
+from packlight.runs.config import Config, import_path
 from packlight.runs.messages import on_ctrl_c, output, quiet_lightning
 from packlight.runs.placement import Placement
 from packlight.runs.settings import FOLDER, Setting, flattened, last_value
@@ -157,9 +157,8 @@ class Run:
         if start_method(trainer):
             trainer.callbacks.append(launch.WorkerSetup())  # type: ignore[attr-defined]
             gc.collect()
-        arguments = {"ckpt_path": self.checkpoint, "weights_only": True} | (
-            {} if fits else {"verbose": False}
-        )
+        arguments = {"datamodule": self.data, "ckpt_path": self.checkpoint, "weights_only": True}
+        arguments |= {} if fits else {"verbose": False}
         module.folder_lock.held_outside = True
         with ExitStack() as held, launch.workers_errors():
             if self._writes:
@@ -167,7 +166,7 @@ class Run:
                 run_folder.check_available(self.folder, self.checkpoint)  # Another may have run meanwhile.
                 run_folder.write_config(self.folder, module.config or {})
             with on_ctrl_c(self._how_to_go_on):
-                getattr(trainer, self.command)(module, datamodule=self.data, **arguments)
+                getattr(trainer, self.command)(module, **arguments)
         if self._writes or (not fits and trainer.is_global_zero):
             output.info("%s", run_folder.outcome(self.folder, self.command))
 
@@ -178,7 +177,7 @@ class Run:
 
 
 def _stored_settings(saved: dict[str, Any], command: str, given: list[Setting]) -> list[Setting]:
-    """Those of a checkpoint's settings that the command leaves open. This is the only place that adopts any."""
+    """A checkpoint's settings that the command leaves open. This is the only place that adopts any."""
     config, own = saved["config"], dict(flattened(given))
     trainer = {k: v for k, v in config["trainer"].items() if k not in ("max_epochs", "max_time")}
     # Scoring needs none of the run's hardware, loggers or limits.
@@ -189,7 +188,8 @@ def _stored_settings(saved: dict[str, Any], command: str, given: list[Setting]) 
         stored.pop("model"),
         checked("model.allow_import", own.get("model.allow_import"), bool | None),
     )
-    check_stored_code({**stored, "class_path": method}, {"class_path": own.get("model")}, allowed)
+    named = import_path(own["model"]) if isinstance(own.get("model"), type) else own.get("model")
+    check_stored_code({**stored, "class_path": method}, {"class_path": named}, allowed)
     return [("model", method), *stored.items()]
 
 

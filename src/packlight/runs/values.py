@@ -25,6 +25,10 @@ _OBJECT = "<Python object"  # How a config starts the value that it cannot hold.
 _SPLITS = ("train", "val", "test")
 _TAKE_OBJECTS = ("backbone", "teacher", "augment", *_SPLITS)
 _PATHS = ("root", "default_root_dir", "ckpt_path", "pack", "teacher", "unlabelled")
+_NOISE = (
+    *("Does not validate", "Subtypes:", "Errors:", "Given value", "Expected a path but"),
+    *("Expected a <class 'NoneType'>", 'Parser key "value"'),
+)
 _hints = cache(get_type_hints)
 
 
@@ -51,10 +55,8 @@ def clear_errors(prefix: str = "") -> Iterator[None]:
     try:
         yield
     except ArgumentError as error:
-        noise = ("Does not validate", "Subtypes:", "Errors:", "Given value", "Expected a path but")
-        noise += ("Expected a <class 'NoneType'>", 'Parser key "value"')
         lines = [line.strip().removeprefix("- ")[:300] for line in str(error).splitlines()]
-        text = " ".join(dict.fromkeys(line for line in lines if line and not line.startswith(noise)))
+        text = " ".join(dict.fromkeys(line for line in lines if line and not line.startswith(_NOISE)))
         text = re.sub(r"Problem with given class_path '([^']*)'|Parser key \"([^\"]*)\"", r"\1\2", text)
         text = re.sub(r"<class '([^']*)'>|typing\.", r"\1", text)
         raise PacklightError(f"{prefix}{text}\n`packlight fit --help` lists the settings.") from None
@@ -163,7 +165,7 @@ def has_object(value: Any) -> bool:
 @cache
 def parameters_of(kind: type) -> dict[str, tuple[Any, Any]]:
     """The annotation and the default of each keyword of a class, also of those that it passes on."""
-    parser, declared = new_parser(), {}
+    parser, declared = new_parser(), dict[str, tuple[Any, Any]]()
     names = [name.partition(".")[0] for name in parser.add_class_arguments(kind, fail_untyped=False)]
     for base in reversed(kind.__mro__):
         if inspect.isfunction(init := vars(base).get("__init__")):
