@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from packlight.errors import DivergedError, listing, require
@@ -35,8 +34,8 @@ def measure(
 ) -> ClassStatistics:
     """A task's statistics, from float batches of its training images."""
     reference, own = _features(pack, task, batches, device)
-    logits = F.linear(own, **{key: tensor.float() for key, tensor in pack.task(task).head.items()})
-    return ClassStatistics.measure(reference, own, labels, fit_temperature(reference, logits, labels))
+    temperature = fit_temperature(reference, own, pack.task(task).head, labels)
+    return ClassStatistics.measure(reference, own, labels, temperature)
 
 
 def with_statistics(pack: Pack, task: str, images: dict[str, list[str]], device: torch.device) -> Pack:

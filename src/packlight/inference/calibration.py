@@ -5,33 +5,45 @@ it again without some would double the cost. Instead each image's logits are pre
 others, by ridge regression on the reference features, and the temperature is fitted to these predictions.
 """
 
+from bisect import bisect_left
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from packlight.inference.class_statistics import directions
+from packlight.networks.head_fitting import evenly
+from packlight.networks.state import State
 
 _RIDGE = 0.003  # Small, so that the regression fits its images about as closely as the network does.
 _DOUBT = 1.0  # The weight of a prior for 1, without which few or easy images give an extreme temperature.
 _TEMPERATURES = torch.logspace(-1, 1, 161, dtype=torch.float64)
+_MOST_LOGITS = 1 << 22  # A task with more of them, in images times classes, is judged by some of its images.
 
 
-def left_out_logits(features: Tensor, logits: Tensor) -> Tensor:
-    """For each image, what a ridge regression with an intercept on all other images makes of it."""
-    points, targets = directions(features), logits.double()
-    points = points - points.mean(0)
-    basis, lengths, _ = torch.linalg.svd(points, full_matrices=False)
-    ridge = (_RIDGE * points.square().sum(1).mean()).clamp(min=1e-12)
-    shrunk = basis * (lengths.square() / (lengths.square() + ridge))
-    fitted = targets.mean(0) + shrunk @ (basis.T @ (targets - targets.mean(0)))
-    leverage = (shrunk * basis).sum(1, keepdim=True) + 1 / len(points)
-    return targets - (targets - fitted) / (1 - leverage)
+def left_out(features: Tensor, targets: Tensor, rows: Tensor) -> Tensor:
+    """Predict the targets of each of these rows by a ridge regression, with an intercept, on all other rows."""
+    points, targets = directions(features), targets.double()
+    points -= points.mean(0)
+    gram = points.T @ points
+    gram.diagonal().add_((_RIDGE * gram.trace() / len(points)).clamp(min=1e-12))
+    solved = torch.linalg.solve(gram, points[rows], left=False)
+    fitted = targets.mean(0) + solved @ (points.T @ targets)
+    leverage = (solved * points[rows]).sum(1, keepdim=True) + 1 / len(points)
+    return targets[rows] - (targets[rows] - fitted) / (1 - leverage)
 
 
-def fit_temperature(features: Tensor, logits: Tensor, labels: Tensor) -> float:
-    """What to divide the task's logits by, given the reference features and the logits of its images."""
+def fit_temperature(reference: Tensor, own: Tensor, head: State, labels: Tensor) -> float:
+    """Return what to divide the head's logits by, given the reference features and those that it gets."""
     if len(labels) < 2:
         return 1.0
-    unseen = left_out_logits(features, logits)
-    losses = torch.stack([F.cross_entropy(unseen / one, labels, reduction="sum") for one in _TEMPERATURES])
-    return float(_TEMPERATURES[(losses + _DOUBT * _TEMPERATURES.log().square()).argmin()])
+    rows = evenly(len(labels), _MOST_LOGITS // len(head["bias"]))
+    # The head is linear, so predicting its input predicts its logits, at a cost that no class adds to.
+    unseen = F.linear(left_out(reference, own, rows), head["weight"].double(), head["bias"].double())
+
+    def loss(number: int) -> float:
+        one = _TEMPERATURES[number]
+        return float(F.cross_entropy(unseen / one, labels[rows], reduction="sum") + _DOUBT * one.log() ** 2)
+
+    steps = range(len(_TEMPERATURES) - 1)
+    return float(_TEMPERATURES[bisect_left(steps, True, key=lambda number: loss(number + 1) >= loss(number))])

@@ -1,38 +1,37 @@
-"""Where a task's classes lie among the reference features, in a form that adds up over classes and tasks."""
+"""Where a task's classes lie among the reference features, in a form that adds up over classes and tasks.
 
+An exact mean or scatter of few images tells which images those were. So small classes' means are blurred, and
+only those axes of the scatter are kept that many images share. docs/measurements.md has what still shows.
+"""
+
+import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from packlight.networks.head_fitting import class_means, evenly
 from packlight.networks.state import State, snapshot
 
-FOLDS = 10
+_FOLDS, _MOST_HELD = 10, 200  # The second is the most images of a fold whose distances are taken.
 _MOST_SCATTER = 1 << 18  # Bytes. That is the whole scatter of 512 features, and the main axes of more.
+_MOST_DEVIATIONS = 5000  # That the axes are taken from.
 _MOST_DISTANCES = 199
 _PRIOR_IMAGES = 300.0  # How many images' worth of a round covariance is mixed into the measured one.
+_IMAGES_WITHOUT_AXES, _IMAGES_AN_AXIS = 100, 15
+_CROWD = 50  # The mean of a class of so many images gets no noise.
+# These scale the noise in `means`, in `own_means`, in the centre that both are drawn to, and in `rest`.
+_MEAN_BLUR, _OWN_BLUR, _CENTRE_BLUR, _VARIANCE_BLUR = 4.0, 16.0, 400.0, 80.0
 
 
 def directions(features: Tensor) -> Tensor:
     """Features of unit length. Their length says more of an image's contrast than of its class."""
     return F.normalize(features.cpu().double(), dim=1)
-
-
-def class_means(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """Each class's mean, which is zero if it has no image, and its count."""
-    members = F.one_hot(labels, classes).T
-    counts = members.sum(1)
-    return members.to(features.dtype) @ features / counts.clamp(min=1)[:, None], counts
-
-
-def folds(labels: Tensor) -> list[Tensor]:
-    """Boolean maps that divide the images, and each class as evenly as it can be."""
-    places = labels.argsort(stable=True).argsort() % FOLDS
-    return [places == fold for fold in range(min(FOLDS, len(labels)))]
 
 
 def _prior(trace: float, width: int, freedom: int) -> float:
@@ -50,20 +49,14 @@ class Gaussians:
         self._means = self._whitened(means)
 
     @classmethod
-    def of_images(cls, points: Tensor, labels: Tensor) -> "Gaussians":
-        present, labels = labels.unique(return_inverse=True)
-        means, _ = class_means(points, labels, len(present))
-        deviations = points - means[labels]
-        return cls(means, deviations.T @ deviations, len(labels) - len(present))
-
-    @classmethod
     def of_tasks(cls, tasks: Iterable["ClassStatistics"]) -> "Gaussians":
         """The classes of all these, in order."""
-        means, scatter, freedom = [], torch.zeros((), dtype=torch.float64), 0
-        for task in tasks:
-            means.append(task.means.double())
-            scatter, freedom = scatter + task.scatter(), freedom + int((task.counts - 1).sum())
-        return cls(torch.cat(means), scatter, freedom)
+        tasks = list(tasks)
+        means = torch.cat([task.means for task in tasks]).double()
+        scatter = means.new_zeros(means.shape[1], means.shape[1])
+        for task in tasks:  # Nothing small is kept meanwhile, or the allocator could reuse no matrix's memory.
+            scatter += task.scatter()
+        return cls(means, scatter, sum(task.freedom for task in tasks))
 
     def distances(self, points: Tensor, classes: Any = slice(None)) -> Tensor:
         """Squared Mahalanobis distances, N x classes."""
@@ -89,48 +82,79 @@ class ClassStatistics:
     @classmethod
     def measure(cls, reference: Tensor, own: Tensor, labels: Tensor, temperature: float) -> "ClassStatistics":
         """From the reference features and the task's own, of images of every class."""
-        points, classes = directions(reference), int(labels.max()) + 1
-        means, counts = class_means(points, labels, classes)
-        unseen = [
-            Gaussians.of_images(points[~held], labels[~held]).distances(points[held]).amin(1)
-            for held in (folds(labels) if len(labels) > 1 else ())
-        ]
-        return cls(
-            means.half(),
-            counts,
-            *_compressed(points - means[labels]),
-            _spread_of(torch.cat(unseen) if unseen else torch.zeros(1)),
-            class_means(own.cpu().float(), labels, classes)[0],
-            torch.tensor([temperature]),
+        points, seed = directions(reference), _secret_seed(reference, labels)
+        unseen = _unseen_distances(points, labels, lambda *some: cls._of_points(*some, seed))
+        return replace(
+            cls._of_points(points, labels, seed),
+            distances=_spread_of(unseen, seed),
+            own_means=_own_means(own, labels),
+            temperature=torch.tensor([temperature]),
         )
+
+    @classmethod
+    def _of_points(
+        cls, points: Tensor, labels: Tensor, seed: int, centre: Tensor | None = None
+    ) -> "ClassStatistics":
+        """Measure only the means, counts and scatter, which is all that `nearest` needs."""
+        means, counts = _blurred_means(points, labels, seed, _MEAN_BLUR, centre)
+        freedom = max(int((counts - 1).clamp(min=0).sum()), 1)
+        rows = evenly(len(labels), _MOST_DEVIATIONS)
+        deviations = points[rows] - class_means(points, labels, len(counts))[0][labels[rows]]
+        # An odd image must not become an axis by itself.
+        deviations = deviations.renorm(2, 0, float(deviations.norm(dim=1).quantile(0.75)))
+        deviations *= (len(labels) / len(rows)) ** 0.5
+        factor = _main_axes(deviations, max(freedom - _IMAGES_WITHOUT_AXES, 0) // _IMAGES_AN_AXIS)
+        # What the blur moves a mean by counts as scatter, but not in its direction, which would undo the blur.
+        whole = (points[rows] - means[labels[rows]]).square().sum(1).mean() * freedom
+        shares = _blurred_shares(deviations.square().sum(0) - factor.square().sum(0), freedom, seed)
+        rest = ((whole - factor.square().sum()).clamp(min=0) * shares).float()
+        unset = torch.zeros(0)
+        return cls(means[counts > 0].half(), counts[counts > 0], *_in_bytes(factor), rest, unset, unset, unset)
 
     def with_classes(self, reference: Tensor, own: Tensor, labels: Tensor) -> "ClassStatistics":
         """The same with further classes, which `labels` number from 0."""
-        new, points = self.measure(reference, own, labels, 1.0), directions(reference)
-        old_images, unseen = int(self.counts.sum()), []
-        for held in folds(labels) if len(labels) > 1 else ():
-            others = self.measure(
-                reference[~held], own[~held], labels[~held].unique(return_inverse=True)[1], 1.0
+        points, seed = directions(reference), _secret_seed(reference, labels)
+        shares = self.counts.double() / self.counts.sum()
+
+        def grown(points: Tensor, labels: Tensor) -> ClassStatistics:
+            new = self._of_points(points, labels, seed, shares @ self.means.double())
+            factor = torch.cat([self.factor(), new.factor()])
+            kept = _main_axes(factor, len(factor))
+            axes, scales = _in_bytes(kept)
+            missed = (factor.square().sum(0) - kept.square().sum(0)).clamp(min=0).float()
+            return replace(
+                self,
+                means=torch.cat([self.means, new.means]),
+                counts=torch.cat([self.counts, new.counts]),
+                axes=axes,
+                axis_scales=scales,
+                rest=self.rest + new.rest * min(new.freedom, 1) + missed,
             )
-            unseen.append(Gaussians.of_tasks([self, others]).distances(points[held]).amin(1))
+
         # Old and new distances count as their images do.
-        old = self.distances.double().quantile(torch.linspace(0, 1, old_images, dtype=torch.float64))
-        axes, scales, rest = _compressed(torch.cat([self._factor(), new._factor()]))
-        joined = {key: torch.cat([getattr(self, key), getattr(new, key)]) for key in _BY_CLASS}
+        unseen = _unseen_distances(points, labels, grown)
+        weight = max(int(self.counts.sum()) * len(unseen) // len(labels), len(self.distances))
+        old = self.distances.double().quantile(torch.linspace(0, 1, weight, dtype=torch.float64))
         return replace(
-            self,
-            **joined,
-            axes=axes,
-            axis_scales=scales,
-            rest=self.rest + new.rest + rest,
-            distances=_spread_of(torch.cat([old, *unseen])),
+            grown(points, labels),
+            distances=_spread_of(torch.cat([old, unseen]), seed),
+            own_means=torch.cat([self.own_means, _own_means(own, labels, shares @ self.own_means.double())]),
         )
 
     def stored(self) -> State:
         return snapshot({field.name: getattr(self, field.name) for field in fields(self)})
 
+    @property
+    def freedom(self) -> int:
+        """The number of independent deviations that the scatter sums."""
+        return int(self.counts.sum()) - len(self.counts)
+
+    def factor(self) -> Tensor:
+        """Return the scaled axes, whose outer products and `rest` add up to the scatter."""
+        return self.axes.double() * self.axis_scales.double()[:, None]
+
     def scatter(self) -> Tensor:
-        factor = self._factor()
+        factor = self.factor()
         return factor.T @ factor + self.rest.double().diag()
 
     def nearest(self, points: Tensor) -> Tensor:
@@ -138,7 +162,7 @@ class ClassStatistics:
 
         The axes are orthogonal, so nothing is inverted, and a batch of many tasks needs no cache.
         """
-        (count, width), freedom = self.axes.shape, int(self.counts.sum()) - len(self.counts)
+        (count, width), freedom = self.axes.shape, self.freedom
         axes, rest = self.axes.float(), float(self.rest.sum())
         squares = torch.linalg.vector_norm(axes, dim=1).square()
         spread = squares * self.axis_scales.square()
@@ -159,29 +183,90 @@ class ClassStatistics:
         tail = distances[count // 2 :]  # Beyond the largest, the upper half goes on exponentially.
         return float(tail[-1] - (tail - tail[0]).mean() * math.log((count + 1) * (1 - rate)))
 
-    def _factor(self) -> Tensor:
-        return self.axes.double() * self.axis_scales.double()[:, None]
+
+def _secret_seed(features: Tensor, labels: Tensor) -> int:
+    """Return a seed that equal runs share, and that nobody can find without every one of the images."""
+    digest = hashlib.sha256(labels.numpy().tobytes())
+    digest.update(features.cpu().contiguous().numpy())
+    return int.from_bytes(digest.digest(), "big")
 
 
-_BY_CLASS = ("means", "counts", "own_means")
+def _noise(seed: int, stream: int, *shape: int) -> Tensor:
+    # NumPy's generator uses the whole seed. PyTorch's uses 32 bits, which could all be tried.
+    return torch.from_numpy(np.random.default_rng([stream, seed]).standard_normal(shape))
 
 
-def _compressed(deviations: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Their scatter's principal axes in 8 bits, a scale for each, and the diagonal of what they miss."""
-    _, lengths, axes = torch.linalg.svd(deviations, full_matrices=False)
-    kept = min(int((lengths > 1e-4 * lengths[0]).sum()), _MOST_SCATTER // deviations.shape[1])
-    rows = lengths[:, None] * axes
-    scales = rows[:kept].abs().amax(1) / 127
-    return (
-        (rows[:kept] / scales[:, None]).round().to(torch.int8),
-        scales.float(),
-        rows[kept:].square().sum(0).float(),
-    )
+def _blurred_means(
+    points: Tensor, labels: Tensor, seed: int, strength: float, centre: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return each class's mean with noise, drawn towards the task's `centre`, and its count.
+
+    A mean is drawn in as far as the noise outweighs its offset, so a class of one image ends at the centre.
+    """
+    means, counts = class_means(points, labels, int(labels.max()) + 1)
+    rows, sizes = evenly(len(labels), _MOST_DEVIATIONS), counts.clamp(min=1)[:, None]
+    within = (points[rows] - means[labels[rows]]).square().mean() * len(labels) / (sizes - 1).sum().clamp(min=1)
+    if centre is None:
+        centre = points.mean(0)
+        share = min(_CENTRE_BLUR / len(labels) ** 2, 0.5)  # With more, a tiny task would never be found.
+        centre += (share * (points[rows] - centre).square().mean()).sqrt() * _noise(seed, 0, len(centre))
+    offsets = means - centre
+    signal = offsets.square().mean(1, keepdim=True)
+    variance = within + signal * (sizes < 3)  # One or two images may show no variance of their own.
+    blur = strength * (_CROWD / sizes - 1).clamp(min=0) * variance / sizes
+    noisy = offsets + blur.sqrt() * _noise(seed, 1, *means.shape)
+    return centre + signal / (signal + blur).clamp(min=1e-30) * noisy, counts
 
 
-def _spread_of(distances: Tensor) -> Tensor:
-    """Sorted, and if they are many, as few that stand at equal steps among them."""
-    ordered, count = distances.sort().values.float(), len(distances)
+def _own_means(own: Tensor, labels: Tensor, centre: Tensor | None = None) -> Tensor:
+    return _blurred_means(own.cpu().double(), labels, _secret_seed(own, labels), _OWN_BLUR, centre)[0].float()
+
+
+def _blurred_shares(variances: Tensor, freedom: int, seed: int) -> Tensor:
+    """Return each variance's share of their sum, with noise. The fewer the images, the more even they are."""
+    blur = _VARIANCE_BLUR / freedom
+    logs = (variances + 0.05 * variances.mean()).clamp(min=1e-30).log()
+    return ((logs + blur * _noise(seed, 3, len(logs))) / (1 + 2 * blur**2)).softmax(0)
+
+
+def _main_axes(rows: Tensor, count: int) -> Tensor:
+    """Return at most `count` principal axes of the rows, each as long as the root of its scatter."""
+    count = min(count, _MOST_SCATTER // rows.shape[1], *rows.shape)
+    if not count:
+        return rows[:0]
+    basis = _noise(0, 0, rows.shape[1], min(count + 8, *rows.shape))
+    for _ in range(3):  # Subspace iteration, as `torch.svd_lowrank` does it with the global generator.
+        basis = torch.linalg.qr(rows.T @ (rows @ basis)).Q
+    _, lengths, turn = torch.linalg.svd(rows @ basis, full_matrices=False)
+    return (lengths[:, None] * turn @ basis.T)[lengths > 1e-4 * lengths[0]][:count]
+
+
+def _in_bytes(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the rows in 8 bits, and a scale for each."""
+    scales = rows.abs().amax(1) / 127
+    return (rows / scales[:, None]).round().to(torch.int8), scales.float()
+
+
+def _unseen_distances(
+    points: Tensor, labels: Tensor, measured: Callable[[Tensor, Tensor], ClassStatistics]
+) -> Tensor:
+    """Return images' distances to the nearest class, each under what is `measured` without its fold."""
+    places = labels.argsort(stable=True).argsort() % _FOLDS  # Each class is divided as evenly as it can be.
+    folds = [places == fold for fold in range(min(_FOLDS, len(labels)))] if len(labels) > 1 else []
+    found = [
+        measured(points[~held], labels[~held]).nearest(points[held][evenly(int(held.sum()), _MOST_HELD)])
+        for held in folds
+    ]
+    return torch.cat([points.new_zeros(0), *found])
+
+
+def _spread_of(distances: Tensor, seed: int) -> Tensor:
+    """Return them sorted, with noise so that none is an image's own. Of many, some at equal steps stay."""
+    if len(distances) < 2:
+        return torch.tensor([float(distances.sum())])
+    width = distances.quantile(0.75) - distances.quantile(0.25)
+    noisy = distances + 0.15 * width * _noise(seed, 2, len(distances))
+    ordered, count = noisy.clamp(min=0).sort().values.float(), len(distances)
     if count <= _MOST_DISTANCES:
         return ordered
     return ordered[torch.arange(1, _MOST_DISTANCES + 1) * (count + 1) // (_MOST_DISTANCES + 1) - 1]

@@ -10,18 +10,41 @@ from packlight.networks.state import State
 PENALTY = 100.0  # For 512 features; chosen on held-out training images. See docs/measurements.md.
 _STEPS = 60
 _STAND_INS = 5000
+_MOST_REGRESSED = 500  # Classes. A regression costs images times classes, which is the square of the classes.
+_MOST_LOGITS = 1 << 22  # That are computed at once.
 
 
 def balanced(labels: np.ndarray, total: int, least_a_class: int) -> np.ndarray:
     """The indices of about `total` images, as many of each class, and from across it."""
-    members = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+    ends = np.unique(labels, return_counts=True)[1].cumsum()
+    members = np.split(labels.argsort(kind="stable"), ends[:-1])
     each = max(least_a_class, total // len(members))
     return np.concatenate([m[np.linspace(0, len(m) - 1, min(each, len(m)), dtype=int)] for m in members])
 
 
+def evenly(count: int, most: int) -> Tensor:
+    """Return at most this many of `count` indices, at equal steps."""
+    return torch.linspace(0, count - 1, min(count, most), dtype=torch.float64).round().long()
+
+
+def class_means(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """Return each class's mean, which is zero if it has no image, and its count."""
+    counts = labels.bincount(minlength=classes)
+    sums = features.new_zeros(classes, features.shape[1]).index_add_(0, labels, features)
+    return sums / counts.clamp(min=1)[:, None], counts
+
+
+def fit_head(features: Tensor, labels: Tensor, classes: int) -> State:
+    """Return the weight and bias of a linear classifier of N x F features."""
+    if classes <= _MOST_REGRESSED:
+        return _regression(features, labels, classes)
+    head = _discriminant(features.cpu().double(), labels.cpu(), classes)
+    return {key: tensor.float().to(features.device) for key, tensor in head.items()}
+
+
 @torch.enable_grad()
-def fit_head(features: Tensor, labels: Tensor, classes: int, before: Tensor | None = None) -> State:
-    """The weight and bias of a logistic regression on N x F features, with an L2 penalty.
+def _regression(features: Tensor, labels: Tensor, classes: int, before: Tensor | None = None) -> State:
+    """Fit a logistic regression with an L2 penalty.
 
     It is solved on centred features of one mean length, so the penalty suits any backbone's scale and width.
     `before` has the logits of further classes, which come first and are not fitted.
@@ -46,17 +69,35 @@ def fit_head(features: Tensor, labels: Tensor, classes: int, before: Tensor | No
     return {"weight": unscaled, "bias": bias.detach() - unscaled @ centre}
 
 
-@torch.enable_grad()
+def _discriminant(features: Tensor, labels: Tensor, classes: int) -> State:
+    """Fit a linear discriminant analysis, whose cost grows only with the images."""
+    centre = features.mean(0)
+    features = features - centre
+    means, _ = class_means(features, labels, classes)
+    # The ridge is the features' whole variance, so that classes of one image still give a covariance.
+    ridge = features.square().mean().clamp(min=1e-12)
+    features -= means[labels]
+    covariance = features.T @ features / len(features) + ridge * torch.eye(len(centre))
+    weight = torch.linalg.solve(covariance, means, left=False)
+    return {"weight": weight, "bias": -(weight * (centre + means / 2)).sum(1)}
+
+
 def fit_further_rows(head: State, old_means: Tensor, features: Tensor, labels: Tensor) -> State:
     """The head with a row for each new class, which `labels` number from 0. Its own rows stay as they are.
 
     In place of the old classes' images, each of their mean features gets the new images' deviations.
     """
-    old, members = len(old_means), F.one_hot(labels).T.float()
-    deviations = features - (members @ features / members.sum(1, keepdim=True))[labels]
-    spread = torch.linspace(0, len(labels) - 1, min(len(labels), max(_STAND_INS // old, 5))).long()
-    inputs = torch.cat([(old_means[:, None] + deviations[spread]).flatten(0, 1), features])
-    targets = torch.cat([torch.arange(old).repeat_interleave(len(spread)), old + labels])
-    fixed = F.linear(inputs, head["weight"].float(), head["bias"].float())
-    rows = fit_head(inputs, targets, len(members), fixed)
-    return {key: torch.cat([tensor, rows[key].to(tensor.dtype)]) for key, tensor in head.items()}
+    means, _ = class_means(features, labels, int(labels.max()) + 1)
+    deviations = features - means[labels]
+    for first in range(0, len(means), _MOST_REGRESSED):
+        new, old = (labels >= first) & (labels < first + _MOST_REGRESSED), torch.cat([old_means, means[:first]])
+        spread = deviations[evenly(len(labels), max(_STAND_INS // len(old), 5))]
+        inputs = torch.cat([(old[:, None] + spread).flatten(0, 1), features[new]])
+        # The old rows are fixed, so they act as one class, whose logit is their log-sum-exp.
+        targets = torch.cat([labels.new_zeros(len(old) * len(spread)), labels[new] - first + 1])
+        weight, bias = head["weight"].float(), head["bias"].float()
+        parts = inputs.split(_MOST_LOGITS // len(old))
+        before = torch.cat([F.linear(part, weight, bias).logsumexp(1, keepdim=True) for part in parts])
+        rows = _regression(inputs, targets, int(targets.max()), before)
+        head = {key: torch.cat([tensor, rows[key].to(tensor.dtype)]) for key, tensor in head.items()}
+    return head
