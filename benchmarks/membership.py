@@ -44,7 +44,9 @@ def read(predictor: Predictor, task: str, folder: Path, per_class: int) -> Image
     return Images(directions(reference), own.double(), labels)
 
 
-def likelihood_ratio(stored: Tensor, images: Tensor, labels: Tensor, others: Tensor, theirs: Tensor) -> Tensor:
+def likelihood_ratio(
+    stored: Tensor, images: Tensor, labels: Tensor, others: Tensor, theirs: Tensor
+) -> Tensor:
     """Score whether a stored mean lies off the population's in the same direction as an image does."""
     means, _ = class_means(others, theirs, len(stored))
     covariance = (others - means[theirs]).T.cov()

@@ -77,7 +77,7 @@ def test_twenty_classes_stay_small_and_keep_all_their_variance(width, most):
     task, points = ClassStatistics.measure(features, features[:, :512], labels, 1.0), directions(features)
     assert sum(tensor.nbytes for tensor in task.stored().values()) < most
     variances = sum(49 * points[labels == label].var(0) for label in range(20))
-    assert task.scatter().trace() == pytest.approx(variances.sum(), rel=0.01)
+    torch.testing.assert_close(task.scatter().trace(), variances.sum(), rtol=0.01, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_too_few_or_identical_images_still_give_finite_statistics(features):
 
 
 def membership(task, members, others, labels):
-    """The AUROC of several tests of whether an image was measured, given as many others of the same classes."""
+    """Return the AUROC of several tests that tell the measured images from as many others."""
     points, labels = directions(torch.cat([members, others])), labels.repeat(2)
     span = torch.linalg.qr(torch.cat([task.means.double(), task.axes.double()]).T).Q
     scores = [

@@ -22,7 +22,7 @@ _MOST_LOGITS = 1 << 22  # A task with more of them, in images times classes, is 
 
 
 def left_out(features: Tensor, targets: Tensor, rows: Tensor) -> Tensor:
-    """Predict the targets of each of these rows by a ridge regression, with an intercept, on all other rows."""
+    """Predict the targets of each of these rows by a ridge regression with an intercept on all others."""
     points, targets = directions(features), targets.double()
     points -= points.mean(0)
     gram = points.T @ points

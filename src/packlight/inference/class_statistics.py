@@ -54,7 +54,9 @@ class Gaussians:
         tasks = list(tasks)
         means = torch.cat([task.means for task in tasks]).double()
         scatter = means.new_zeros(means.shape[1], means.shape[1])
-        for task in tasks:  # Nothing small is kept meanwhile, or the allocator could reuse no matrix's memory.
+        for (
+            task
+        ) in tasks:  # Nothing small is kept meanwhile, or the allocator could reuse no matrix's memory.
             scatter += task.scatter()
         return cls(means, scatter, sum(task.freedom for task in tasks))
 
@@ -100,16 +102,19 @@ class ClassStatistics:
         freedom = max(int((counts - 1).clamp(min=0).sum()), 1)
         rows = evenly(len(labels), _MOST_DEVIATIONS)
         deviations = points[rows] - class_means(points, labels, len(counts))[0][labels[rows]]
-        # An odd image must not become an axis by itself.
-        deviations = deviations.renorm(2, 0, float(deviations.norm(dim=1).quantile(0.75)))
-        deviations *= (len(labels) / len(rows)) ** 0.5
+        lengths = deviations.norm(dim=1)
+        deviations = deviations.renorm(2, 0, float(lengths.quantile(0.75)))  # No odd image becomes an axis.
+        deviations *= (len(labels) / len(rows)) ** 0.5 * lengths.norm() / deviations.norm().clamp(min=1e-30)
         factor = _main_axes(deviations, max(freedom - _IMAGES_WITHOUT_AXES, 0) // _IMAGES_AN_AXIS)
-        # What the blur moves a mean by counts as scatter, but not in its direction, which would undo the blur.
-        whole = (points[rows] - means[labels[rows]]).square().sum(1).mean() * freedom
+        # A mean's blur counts as scatter, but not in its own direction, which would undo it.
+        moved = (points[rows] - means[labels[rows]]).square().sum(1).mean() - lengths.square().mean()
+        whole = deviations.square().sum() + moved * freedom
         shares = _blurred_shares(deviations.square().sum(0) - factor.square().sum(0), freedom, seed)
         rest = ((whole - factor.square().sum()).clamp(min=0) * shares).float()
         unset = torch.zeros(0)
-        return cls(means[counts > 0].half(), counts[counts > 0], *_in_bytes(factor), rest, unset, unset, unset)
+        return cls(
+            means[counts > 0].half(), counts[counts > 0], *_in_bytes(factor), rest, unset, unset, unset
+        )
 
     def with_classes(self, reference: Tensor, own: Tensor, labels: Tensor) -> "ClassStatistics":
         """The same with further classes, which `labels` number from 0."""
@@ -205,7 +210,9 @@ def _blurred_means(
     """
     means, counts = class_means(points, labels, int(labels.max()) + 1)
     rows, sizes = evenly(len(labels), _MOST_DEVIATIONS), counts.clamp(min=1)[:, None]
-    within = (points[rows] - means[labels[rows]]).square().mean() * len(labels) / (sizes - 1).sum().clamp(min=1)
+    within = (
+        (points[rows] - means[labels[rows]]).square().mean() * len(labels) / (sizes - 1).sum().clamp(min=1)
+    )
     if centre is None:
         centre = points.mean(0)
         share = min(_CENTRE_BLUR / len(labels) ** 2, 0.5)  # With more, a tiny task would never be found.
@@ -213,7 +220,8 @@ def _blurred_means(
     offsets = means - centre
     signal = offsets.square().mean(1, keepdim=True)
     variance = within + signal * (sizes < 3)  # One or two images may show no variance of their own.
-    blur = strength * (_CROWD / sizes - 1).clamp(min=0) * variance / sizes
+    crowd = min(_CROWD, 4 + len(centre) // 5)  # Few features say little of an image.
+    blur = strength * (crowd / sizes - 1).clamp(min=0) * variance / sizes
     noisy = offsets + blur.sqrt() * _noise(seed, 1, *means.shape)
     return centre + signal / (signal + blur).clamp(min=1e-30) * noisy, counts
 
