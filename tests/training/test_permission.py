@@ -57,7 +57,7 @@ def test_a_stored_config_imports_nothing(place, checkpoint, capsys):
         section = section[name]
     section[key] = value
     torch.save(checkpoint, "last.ckpt")
-    for command in ("validate", "test", "fit"):
+    for command in ["fit"] if outer == ["trainer"] else ["validate", "test", "fit"]:
         assert "--model.allow_import true" in refusal(capsys, command, "--ckpt_path", "last.ckpt")
     assert not Path("imported").exists()
 

@@ -136,6 +136,6 @@ def test_a_weights_tag_asks_for_those_weights(backbone, pretrained, expected):
 
 
 def test_patches_cover_the_whole_image():
-    module = packlight.PackNetTask(backbone="test_vit", backbone_args={"patch_size": 14})
+    module = packlight.PackNetTask(backbone="vit_small_patch14_dinov2", backbone_args={"depth": 1})
     plan = module.plan_run(Trainer(logger=False), packlight.TaskData(TASKS, image_size=64), training=False)
     assert {task.preprocess.size for task in plan.tasks.values()} == {70}

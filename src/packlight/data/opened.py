@@ -58,8 +58,8 @@ class Task:
 
     @cached_property
     def training_fingerprint(self) -> str:
-        """The same for only the images that it trains on."""
-        return self._hashed("train", UNLABELLED)
+        """The same without a `val` or `test` split of the user's, on which no weight depends."""
+        return self.fingerprint if self.splits.holds_out else self._hashed("train", HELD_SPLIT, UNLABELLED)
 
     def _hashed(self, *splits: str) -> str:
         return fingerprint(*(self.stores[split].samples for split in splits if split in self.stores))

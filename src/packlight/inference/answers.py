@@ -10,7 +10,7 @@ from torch import Tensor
 
 from packlight.errors import require
 from packlight.images.augment import as_batch
-from packlight.images.decoding import Item, square_pixels
+from packlight.images.decoding import Item, OutOfRangeError, square_pixels
 from packlight.inference.routing import Candidate, Router, joint_scores
 from packlight.networks.classifier import Preprocess
 from packlight.pack.records import TaskRecord
@@ -49,7 +49,14 @@ class Answerer:
 
     def views(self, item: Item, task: str | None) -> Views:
         ways = self._router.preprocesses if task is None else [self._tasks[task].preprocess]
-        return {way: square_pixels(item, way) for way in ways}
+        views: Views = {}
+        for way in ways:
+            try:
+                views[way] = square_pixels(item, way)
+            except OutOfRangeError:  # The image may belong to a task of more bits.
+                if not views and way == ways[-1]:
+                    raise
+        return views
 
     def answers(
         self, images: Sequence[Views], tasks: Sequence[str | None], top_k: int, known_rate: float
@@ -57,7 +64,7 @@ class Answerer:
         """A line for each image, given its `settled` task."""
         judged = [row for row, task in enumerate(tasks) if task is None or self._router.describes(task)]
         features = self._features(images, judged)
-        candidates = self._candidates(tasks, features)
+        candidates = self._candidates(images, tasks, features)
         logits = self._calibrated_logits(images, candidates)
         lines = [self._line(*own, top_k) for own in zip(candidates, logits, tasks, strict=True)]
         for task, rows in _grouped({row: lines[row]["task"] for row in judged}).items():
@@ -74,12 +81,20 @@ class Answerer:
         return features
 
     def _candidates(
-        self, tasks: Sequence[str | None], features: dict[Preprocess, dict[int, Tensor]]
+        self,
+        images: Sequence[Views],
+        tasks: Sequence[str | None],
+        features: dict[Preprocess, dict[int, Tensor]],
     ) -> list[list[Candidate]]:
-        rows = [row for row, task in enumerate(tasks) if task is None]
-        stacked = {way: torch.stack([own[row] for row in rows]) for way, own in features.items() if rows}
-        found = iter(self._router.candidates(stacked) if rows else ())
-        return [next(found) if task is None else [Candidate(task, torch.zeros(1))] for task in tasks]
+        found: dict[int, list[Candidate]] = {}
+        for ways, rows in _grouped(
+            {n: (*images[n],) for n, task in enumerate(tasks) if task is None}
+        ).items():
+            stacked = {way: torch.stack([features[way][row] for row in rows]) for way in ways}
+            found |= zip(rows, self._router.candidates(stacked), strict=True)
+        return [
+            found[n] if task is None else [Candidate(task, torch.zeros(1))] for n, task in enumerate(tasks)
+        ]
 
     def _calibrated_logits(
         self, images: Sequence[Views], candidates: list[list[Candidate]]

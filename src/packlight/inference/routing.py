@@ -64,10 +64,11 @@ class Router:
             )
 
     def candidates(self, features: Mapping[Preprocess, Tensor]) -> list[list[Candidate]]:
-        """The likeliest tasks of each image, given its features under each of `preprocesses`."""
+        """The likeliest tasks of each image, given its features under the `preprocesses` that take it."""
         gaussians, sizes, ways = self._together
-        scores = torch.empty(len(features[self.preprocesses[0]]), len(ways), dtype=torch.float64)
-        for number, way in enumerate(self.preprocesses):
+        scores = torch.full((len(next(iter(features.values()))), len(ways)), torch.inf, dtype=torch.float64)
+        for way in features:
+            number = self.preprocesses.index(way)
             scores[:, ways == number] = gaussians.distances(directions(features[way]), ways == number)
         by_class = (scores / (-2 * _SOFTNESS)).split(sizes, dim=1)
         by_task = torch.stack([own.logsumexp(1) for own in by_class], dim=1)

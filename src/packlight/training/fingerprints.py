@@ -27,21 +27,17 @@ class Fingerprints:
     def saved(self) -> dict[str, Any]:
         return {"fingerprints": self.whole, "training_fingerprints": self.training}
 
-    def check(self, saved: dict[str, Any], sealed: Collection[str], validation_decides: bool) -> None:
-        """Refuse other images for a task that still depends on them. A `sealed` one does not."""
+    def check(self, saved: dict[str, Any], finished: Collection[str], are_sealed: bool) -> None:
+        """Refuse other training images for a task that is not `finished`."""
         before, training = saved.get("fingerprints") or {}, saved.get("training_fingerprints") or {}
         changed = [task for task, found in before.items() if self.whole.get(task) != found]
-        refused = [
-            task
-            for task in changed
-            if task not in sealed and (validation_decides or self.training.get(task) != training.get(task))
-        ]
+        refused = [task for task in changed if task not in finished and self.training[task] != training.get(task)]
         require(
             not refused,
             f"the images or labels of task {listing(refused)} have changed since this checkpoint. "
             "Put them back to resume, or start a new run on the new ones.",
         )
-        if kept := [task for task in changed if task in sealed and task not in self.changed]:
+        if kept := [task for task in changed if are_sealed and task in finished and task not in self.changed]:
             log.warning(
                 "The images of task %s have changed. It is finished, and keeps its scores.", listing(kept)
             )

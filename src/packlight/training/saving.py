@@ -63,8 +63,7 @@ class Saving(Assembly):
                 not then.position.mid_epoch,
                 "this checkpoint was written in the middle of an epoch. Resume from the run's last.ckpt.",
             )
-            decides = bool(self.run_plan.patience) or self.run_plan.accuracy_budget is not None
-            self.fingerprints.check(saved, set(then.finished_tasks() if self.seals_tasks else ()), decides)
+            self.fingerprints.check(saved, set(then.finished_tasks()), self.seals_tasks)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         trainer = self._trainer
