@@ -61,6 +61,7 @@ VARIABLES = {
     "PYTHONPATH": os.pathsep.join(str(ROOT / name) for name in ("tests", "src")),
     "OMP_NUM_THREADS": "1",
 }
+TRUSTED_CKPT = ("--model.allow_import", "true", "--ckpt_path")  # For one that names a test's own code.
 TWO_RANKS = {"trainer.devices": 2, "trainer.strategy": "ddp"}
 
 

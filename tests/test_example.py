@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import DROPOUT_NET, ROOT, TWO_RANKS, WITNESS, cli, fit, pack_bytes, pack_of
+from support import DROPOUT_NET, ROOT, TRUSTED_CKPT, TWO_RANKS, WITNESS, cli, fit, pack_bytes, pack_of
 
 from packlight.report.runs import load_run
 
@@ -32,7 +32,7 @@ def test_it_holds_weights_resumes_exactly_and_is_reported():
     assert moved(5000) < moved(0) / 2
     assert load_run("5000").curves()["train_penalty"].notna().tolist() == [False] * 2 + [True] * 4
     fit("stopped", {**EWC, "model.strength": 5000, "trainer.max_epochs": 3})
-    assert cli("fit", "--ckpt_path", "stopped/last.ckpt") == 0
+    assert cli("fit", *TRUSTED_CKPT, "stopped/last.ckpt") == 0
     assert pack_bytes("stopped") == pack_bytes("5000")
     assert cli("report", "0", "5000") == 0
     assert "EWC, strength 5000" in Path("report.html").read_text()

@@ -14,6 +14,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from support import (
     ON_A_BASE,
     TASKS,
+    TRUSTED_CKPT,
     cli,
     fit,
     fit_args,
@@ -99,7 +100,7 @@ def test_a_requeued_python_script_goes_on_from_the_last_whole_epoch(slurm):
 @pytest.mark.parametrize("url", ["s3://bucket/run", "file:///run", "simplecache::gs://bucket/run"])
 def test_a_url_never_becomes_a_folder(url, capsys, digits_run):
     assert "is a URL" in refusal(capsys, *fit_args(url))
-    assert "is a URL" in refusal(capsys, "fit", "--ckpt_path", f"{url}/last.ckpt")
+    assert "is a URL" in refusal(capsys, "fit", *TRUSTED_CKPT, f"{url}/last.ckpt")
     pack = digits_run / "pack.safetensors"
     assert "is a URL" in refusal(capsys, "extract", pack, "--task", "a", "--out", f"{url}/a.safetensors")
     assert "is a URL" in refusal(capsys, "report", digits_run, "--out", f"{url}/a.html")

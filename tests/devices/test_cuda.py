@@ -12,6 +12,7 @@ from support import (
     DROPOUT_NET,
     ON_A_BASE,
     PACK_KINDS,
+    TRUSTED_CKPT,
     VARIABLES,
     WITNESS,
     cli,
@@ -58,7 +59,7 @@ def fit(folder, settings):
 
 def whole_and_resumed(settings):
     fit("resumed", {**settings, "trainer.max_epochs": 1})
-    assert cli("fit", "--ckpt_path", "resumed/last.ckpt") == 0
+    assert cli("fit", *TRUSTED_CKPT, "resumed/last.ckpt") == 0
     return fit("whole", settings), Path("resumed")
 
 
@@ -117,11 +118,11 @@ def test_a_killed_run_resumes_to_the_same_pack_and_a_cpu_opens_it():
     wait_for("waiting", process)
     os.kill(process.pid, signal.SIGKILL)
     process.join()
-    assert cli("fit", "--ckpt_path", "run/last.ckpt") == 0
+    assert cli("fit", *TRUSTED_CKPT, "run/last.ckpt") == 0
     assert pack_bytes("run") == pack_bytes(fit("whole", settings))
 
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    done = forked("validate", "--ckpt_path", "run/last.ckpt", "--trainer.devices", 1)
+    done = forked("validate", *TRUSTED_CKPT, "run/last.ckpt", "--trainer.devices", 1)
     assert done.returncode == 0, done.stderr
     assert results("run", "results-validate.json")["mean_top1"] == pytest.approx(
         results("run")["mean_top1"], abs=0.02

@@ -10,7 +10,7 @@ from multiprocessing.reduction import ForkingPickler
 import pytest
 import torch
 from recipes import PACKS
-from support import VARIABLES, fit, fit_args, pack_bytes, pack_of, write_images
+from support import TRUSTED_CKPT, VARIABLES, fit, fit_args, pack_bytes, pack_of, write_images
 
 from packlight import TaskData
 from packlight.data.batches import Shard, _Loading, plan_training
@@ -27,7 +27,7 @@ def test_commands_work_as_on_windows():
     pack = "run/pack.safetensors"
     commands = [
         fit_args("run", {**settings, "trainer.max_epochs": 1}),
-        ["fit", "--ckpt_path", "run/last.ckpt"],
+        ["fit", *TRUSTED_CKPT, "run/last.ckpt"],
         ["calibrate", pack, "--task", "pets", "pets", "--out", pack, "--allow-import"],
         ["rename", pack, "--task", "more", "--to", "other", "--out", pack],
         ["merge", pack, pack, "--replace", "--out", pack],

@@ -10,6 +10,7 @@ from recipes import PACKS, RECIPES
 from simulated_device import DEVICE, DeviceError, simulated_mps
 from support import (
     TASKS,
+    TRUSTED_CKPT,
     cli,
     fit,
     fit_args,
@@ -63,9 +64,9 @@ def test_the_simulation_refuses_what_a_device_does(fault, simulation):
 def test_fit_resume_test_export_and_predictor(recipe, simulation):
     settings = {**RECIPES[recipe], **ON_DEVICE, "data.on_device": recipe not in ("gains", "LwF")}
     run = fit("run", {**settings, "trainer.max_epochs": 1})
-    assert cli("fit", "--ckpt_path", "run/last.ckpt") == 0
+    assert cli("fit", *TRUSTED_CKPT, "run/last.ckpt") == 0
     assert simulation.calls["backward"] >= 4 and results(run)["finished"]
-    assert cli("validate", "--ckpt_path", "run/last.ckpt", "--trainer.accelerator", "mps") == 0
+    assert cli("validate", *TRUSTED_CKPT, "run/last.ckpt", "--trainer.accelerator", "mps") == 0
     assert results(run, "results-validate.json")["mean_top1"] == results(run)["mean_top1"]
 
     file = min(run.rglob("*.safetensors"))

@@ -3,7 +3,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import DROPOUT_NET, TASKS, cli, fit, fit_args, logits, pack_bytes, pack_of, refusal, results
+from support import (
+    DROPOUT_NET,
+    TASKS,
+    TRUSTED_CKPT,
+    cli,
+    fit,
+    fit_args,
+    logits,
+    pack_bytes,
+    pack_of,
+    refusal,
+    results,
+)
 
 HALF = {"model.prune_ratio": 0.5}
 LATER = {"model.pack": "old/pack.safetensors", "model.backbone_args": ..., "data.image_size": ...}
@@ -42,9 +54,9 @@ def test_a_run_is_resumed_and_scored_after_the_old_pack_is_gone(start):
     whole = fit("whole", settings)
     fit("stopped", {**settings, "trainer.max_epochs": 2})
     shutil.rmtree("old")
-    assert cli("fit", "--ckpt_path", "stopped/last.ckpt") == 0
+    assert cli("fit", *TRUSTED_CKPT, "stopped/last.ckpt") == 0
     assert pack_bytes("stopped") == pack_bytes(whole)
-    assert cli("test", "--ckpt_path", "stopped/last.ckpt") == 0
+    assert cli("test", *TRUSTED_CKPT, "stopped/last.ckpt") == 0
 
 
 def test_a_classifiers_task_is_pruned_and_retrained_but_not_trained_again(capsys):

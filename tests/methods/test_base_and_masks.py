@@ -11,6 +11,7 @@ from support import (
     DROPOUT_NET,
     ON_A_BASE,
     TASKS,
+    TRUSTED_CKPT,
     TWO_RANKS,
     WITNESS,
     cli,
@@ -84,7 +85,7 @@ def test_a_base_run_is_exported_inspected_scored_and_reported(base_run, capsys):
         assert inspected["layers"][key]["masked"] == layer["masked"]
     assert cli("inspect", pack) == 0
     assert "2,808 of 2,808 weights are a shared base" in capsys.readouterr().out
-    assert cli("test", "--ckpt_path", "run/last.ckpt") == 0
+    assert cli("test", *TRUSTED_CKPT, "run/last.ckpt") == 0
     assert results("run", "results-test.json")["mean_top1"] == results("run")["mean_top1"]
     assert cli("report", "run", "--out", "report.html") == 0
     assert "Masks by layer" in Path("report.html").read_text()
@@ -113,8 +114,8 @@ def test_masked_tasks_never_change_and_resume_exactly(settings):
     # One stop within the second task, and one at its end.
     end = 2 * results(whole)["epochs"]["planned"] // 3
     fit("stopped", {**settings, "trainer.max_epochs": end - 1})
-    assert cli("fit", "--ckpt_path", "stopped/last.ckpt", "--trainer.max_epochs", end) == 0
-    assert cli("fit", "--ckpt_path", "stopped/last.ckpt") == 0
+    assert cli("fit", *TRUSTED_CKPT, "stopped/last.ckpt", "--trainer.max_epochs", end) == 0
+    assert cli("fit", *TRUSTED_CKPT, "stopped/last.ckpt") == 0
     assert pack_bytes("stopped") == pack_bytes(whole)
 
 
@@ -220,8 +221,8 @@ def test_a_pretrained_run_of_format_1_goes_on_without_a_base():
     del saved["config"]["model"]["init_args"]["base"], saved["identity"]["base"]
     saved["format_version"] = 1
     torch.save(checkpoint, "run/last.ckpt")
-    assert cli("fit", "--ckpt_path", "run/last.ckpt", "--trainer.max_epochs", 6) == 0
-    assert cli("fit", "--ckpt_path", "run/last.ckpt") == 0
+    assert cli("fit", *TRUSTED_CKPT, "run/last.ckpt", "--trainer.max_epochs", 6) == 0
+    assert cli("fit", *TRUSTED_CKPT, "run/last.ckpt") == 0
     assert pack_bytes("run") == pack_bytes(fit("whole", settings))
 
 

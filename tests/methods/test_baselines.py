@@ -5,7 +5,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 import yaml
-from support import DROPOUT_NET, TASKS, TWO_RANKS, WITNESS, cli, fit, logits, pack_of, probe, results
+from support import (
+    DROPOUT_NET,
+    TASKS,
+    TRUSTED_CKPT,
+    TWO_RANKS,
+    WITNESS,
+    cli,
+    fit,
+    logits,
+    pack_of,
+    probe,
+    results,
+)
 
 import packlight
 from packlight.methods.joint import JointTraining
@@ -45,7 +57,7 @@ def test_changing_the_class_path_is_all_that_a_comparison_takes(method, digits_r
     assert found["weights"]["free"] == 0
     if method in ("ClassifierOnly", "IndividualNetworks", "JointTraining"):
         assert found["backward_transfer"] == (None if method == "JointTraining" else 0)
-    assert cli("test", "--ckpt_path", "run/last.ckpt") == 0
+    assert cli("test", *TRUSTED_CKPT, "run/last.ckpt") == 0
     for name, task in found["tasks"].items():
         assert results("run", "results-test.json")["tasks"][name]["top1"] == task["top1"]
         assert name in packlight.load_pack(Path("run", task["pack"])).tasks
@@ -57,7 +69,7 @@ def test_resuming_in_another_folder_gives_the_same_packs(method):
     for epochs in (2, 4) if method == "JointTraining" else (4, 6):
         run(f"to{epochs}", method, {**DROPOUT_NET, "trainer.max_epochs": epochs})
         elsewhere = ["--trainer.default_root_dir", f"from{epochs}"]
-        assert cli("fit", "--ckpt_path", f"to{epochs}/last.ckpt", *elsewhere) == 0
+        assert cli("fit", *TRUSTED_CKPT, f"to{epochs}/last.ckpt", *elsewhere) == 0
         assert packs(f"from{epochs}") == whole
 
 
@@ -133,6 +145,6 @@ def test_a_baseline_starts_from_a_pack():
     before = logits(old, "a")
     run("run", "ClassifierOnly", {"model.pack": "old/pack.safetensors", "trainer.max_epochs": 1})
     shutil.rmtree(old)
-    assert cli("fit", "--ckpt_path", "run/last.ckpt") == 0
+    assert cli("fit", *TRUSTED_CKPT, "run/last.ckpt") == 0
     assert torch.equal(logits("run", "a"), before)
     assert results("run")["epochs"] == {"done": 8, "planned": 8}

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from support import (
     ON_A_BASE,
     TASKS,
+    TRUSTED_CKPT,
     TWO_RANKS,
     WITNESS,
     cli,
@@ -75,8 +76,8 @@ def test_tasks_never_change_and_resume_exactly(settings):
     assert unchanged(whole) == [True] * 2
     assert all(pack_of(whole).task(task).parts["lowrank"] for task in "ab")
     fit("stopped", {**settings, "trainer.max_epochs": 2})
-    assert cli("fit", "--ckpt_path", "stopped/last.ckpt", "--trainer.max_epochs", 3) == 0
-    assert cli("fit", "--ckpt_path", "stopped/last.ckpt") == 0
+    assert cli("fit", *TRUSTED_CKPT, "stopped/last.ckpt", "--trainer.max_epochs", 3) == 0
+    assert cli("fit", *TRUSTED_CKPT, "stopped/last.ckpt") == 0
     assert pack_bytes("stopped") == pack_bytes(whole)
 
 
@@ -151,7 +152,7 @@ def test_a_collapse_is_undone_and_resumes_exactly_unless_the_rate_is_the_users()
     fit("stopped", {**settings, "trainer.max_epochs": 2})
     adam = torch.load("stopped/last.ckpt")["optimizer_states"][0]["parts"][1]
     assert [group.get("lr_factor") for group in adam["param_groups"]] == [None, 0.5]
-    assert cli("fit", "--ckpt_path", "stopped/last.ckpt") == 0
+    assert cli("fit", *TRUSTED_CKPT, "stopped/last.ckpt") == 0
     assert pack_bytes("stopped") == pack_bytes("guarded")
 
 

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Trainer, seed_everything
 from odd_networks import LOADS, colour_teacher
 from PIL import Image
-from support import TWO_RANKS, cli, fit, fit_args, pack_bytes, refusal, results, write_images
+from support import TRUSTED_CKPT, TWO_RANKS, cli, fit, fit_args, pack_bytes, refusal, results, write_images
 from torch.nn.functional import avg_pool2d
 
 import packlight
@@ -133,7 +133,7 @@ def test_unlabelled_images_count_and_are_kept_track_of(student, capsys, caplog):
     streamed = fit("streamed", {**settings, "data.memory_gb": 0, "data.workers": 0})
     assert pack_bytes(streamed) == packs[0] != packs[1]
     Image.new("RGB", (8, 8)).save("more/a/0.png")
-    assert "have changed since" in refusal(capsys, "fit", "--ckpt_path", "with/last.ckpt")
-    assert cli("test", "--ckpt_path", "with/last.ckpt") == 0
+    assert "have changed since" in refusal(capsys, "fit", *TRUSTED_CKPT, "with/last.ckpt")
+    assert cli("test", *TRUSTED_CKPT, "with/last.ckpt") == 0
     fit("alone", {"model": "Classifier", "data.tasks": settings["data.tasks"]})
     assert "Ignoring the unlabelled images" in caplog.text

@@ -8,6 +8,7 @@ import torch
 from support import (
     ON_A_BASE,
     TASKS,
+    TRUSTED_CKPT,
     WITNESS,
     cli,
     fit,
@@ -41,12 +42,12 @@ def test_each_task_has_its_own_teacher_and_the_run_resumes_exactly(digits_run, m
     assert unchanged(whole) == [True] * 3
     fit("stopped", {**settings, "trainer.max_epochs": 5})
     monkeypatch.chdir("stopped")
-    assert "in its teachers" in refusal(capsys, "fit", "--ckpt_path", "last.ckpt", "--model.teachers", "[]")
-    assert cli("fit", "--ckpt_path", "last.ckpt", "--trainer.max_epochs", 11) == 0
-    assert cli("fit", "--ckpt_path", "last.ckpt") == 0
+    assert "in its teachers" in refusal(capsys, "fit", *TRUSTED_CKPT, "last.ckpt", "--model.teachers", "[]")
+    assert cli("fit", *TRUSTED_CKPT, "last.ckpt", "--trainer.max_epochs", 11) == 0
+    assert cli("fit", *TRUSTED_CKPT, "last.ckpt") == 0
     assert pack_bytes(".") == pack_bytes(whole)
     Path("../teacher.safetensors").unlink()
-    assert cli("test", "--ckpt_path", "last.ckpt") == 0
+    assert cli("test", *TRUSTED_CKPT, "last.ckpt") == 0
     assert cli("report", ".", "--out", "report.html") == 0
     assert "taught by" in Path("report.html").read_text()
 

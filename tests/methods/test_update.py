@@ -4,7 +4,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ON_A_BASE, TASKS, cli, fit, fit_args, logits, pack_bytes, pack_of, refusal, results
+from support import (
+    ON_A_BASE,
+    TASKS,
+    TRUSTED_CKPT,
+    cli,
+    fit,
+    fit_args,
+    logits,
+    pack_bytes,
+    pack_of,
+    refusal,
+    results,
+)
 
 import packlight
 
@@ -19,7 +31,7 @@ def test_an_update_gives_the_pack_of_a_run_on_the_new_images(capsys):
     assert pack_bytes(old) == before
     Path("old/pack.safetensors").unlink()
     capsys.readouterr()
-    assert cli("fit", "--ckpt_path", "new/last.ckpt") == 0
+    assert cli("fit", *TRUSTED_CKPT, "new/last.ckpt") == 0
     assert "before update" in capsys.readouterr().out
     assert results("new")["tasks"]["a"]["before_update"] == results(old)["tasks"]["a"]["top1"]
     assert pack_bytes("new") == pack_bytes(fit("whole", {**ON_A_BASE, "data.tasks": [MORE, *TASKS[1:]]}))

@@ -9,6 +9,7 @@ import torch
 from support import (
     CONFIGS,
     TASKS,
+    TRUSTED_CKPT,
     TWO_RANKS,
     WITNESS,
     cli,
@@ -112,11 +113,11 @@ def test_a_student_resumes_exactly_and_is_scored_without_its_teacher(student, mo
     whole = fit("whole", student).absolute()
     fit("stopped", {**student, "trainer.max_epochs": 1})
     monkeypatch.chdir("stopped")
-    assert cli("fit", "--ckpt_path", "last.ckpt") == 0
+    assert cli("fit", *TRUSTED_CKPT, "last.ckpt") == 0
     assert pack_bytes(".") == pack_bytes(whole)
     assert terms(".") == terms(whole)
     Path("../teacher.safetensors").unlink()
-    assert cli("test", "--ckpt_path", "last.ckpt") == 0
+    assert cli("test", *TRUSTED_CKPT, "last.ckpt") == 0
 
 
 def test_two_ranks_train_one_student(student):

@@ -12,8 +12,9 @@ from lightning.pytorch import Trainer, seed_everything
 from support import TASKS, WIDTHS, cli, fit, results, write_images
 
 import packlight
-from packlight.report import settings, tables
+from packlight.report import tables
 from packlight.report.runs import load_run, load_runs
+from packlight.results import settings
 
 OLD = dict.fromkeys(
     ["results/fingerprints", "results/arguments", "results/devices", "results/batch_size"], ...

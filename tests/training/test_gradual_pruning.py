@@ -2,6 +2,7 @@ import pytest
 import torch
 from support import (
     TASKS,
+    TRUSTED_CKPT,
     TWO_RANKS,
     WITNESS,
     cli,
@@ -42,7 +43,7 @@ def test_each_step_takes_the_same_share_and_the_last_ends_where_one_shot_does(mo
 def test_a_run_resumes_between_two_steps(settings):
     settings = {**settings, "model.retrain_epochs": 4, "data.tasks": TASKS[:2]}
     fit("stopped", {**settings, "trainer.max_epochs": 3})
-    assert cli("fit", "--ckpt_path", "stopped/last.ckpt") == 0
+    assert cli("fit", *TRUSTED_CKPT, "stopped/last.ckpt") == 0
     assert pack_bytes("stopped") == pack_bytes(fit("whole", settings))
 
 

@@ -8,6 +8,7 @@ import torch
 from support import (
     ON_A_BASE,
     TASKS,
+    TRUSTED_CKPT,
     TWO_RANKS,
     cli,
     fit,
@@ -60,7 +61,7 @@ def test_a_long_run_killed_at_any_checkpoint_ends_like_a_plain_one(plain, kills)
     assert outcome(fit("run", FIVE)) == outcome(plain)
     assert not Path("run/journal").exists()
     for folder in [*kills[::3], kills[-2]]:
-        assert cli("fit", "--ckpt_path", folder / "last.ckpt") == 0
+        assert cli("fit", *TRUSTED_CKPT, folder / "last.ckpt") == 0
         assert outcome(folder) == outcome(plain), folder
 
 
@@ -77,22 +78,22 @@ def test_a_checkpoint_with_a_journal_is_small_loads_and_needs_it(plain, kills, c
     early, late = kills[6], kills[-5]
     assert (late / "last.ckpt").stat().st_size < 1.02 * (early / "last.ckpt").stat().st_size
     assert torch.equal(PackNetTask.load_from_checkpoint(late / "last.ckpt")(probe(), "d"), logits(plain, "d"))
-    assert cli("test", "--ckpt_path", late / "last.ckpt") == 0
+    assert cli("test", *TRUSTED_CKPT, late / "last.ckpt") == 0
     assert results(late, "results-test.json")["tasks"]["d"]["top1"] == results(plain)["tasks"]["d"]["top1"]
     files = [late / "pack.safetensors", *sorted(late.glob("journal/*/*.safetensors"))]
     assert cli("merge", *files, "--replace", "--out", "saved/pack.safetensors") == 0
     assert pack_of("saved").tasks == [*"abcd"]
-    assert cli("fit", "--ckpt_path", late / "last.ckpt", "--trainer.default_root_dir", "elsewhere") == 0
+    assert cli("fit", *TRUSTED_CKPT, late / "last.ckpt", "--trainer.default_root_dir", "elsewhere") == 0
     assert outcome("elsewhere") == outcome(plain)
     shutil.rmtree(late / "journal")
-    assert "folder as a whole" in refusal(capsys, "fit", "--ckpt_path", late / "last.ckpt")
+    assert "folder as a whole" in refusal(capsys, "fit", *TRUSTED_CKPT, late / "last.ckpt")
 
 
 def test_a_long_pack_is_added_to_and_updated_after_the_old_one_is_gone(plain, kills):
     fit("old", {**FIVE, "data.order": [*"abc"]})
     fit("run", {**FIVE, "data.order": [*"bde"], "model.pack": "old/pack.safetensors", "model.update": ["b"]})
     shutil.rmtree("old")
-    assert cli("fit", "--ckpt_path", kills[6] / "last.ckpt") == 0
+    assert cli("fit", *TRUSTED_CKPT, kills[6] / "last.ckpt") == 0
     assert pack_bytes(kills[6]) == pack_bytes("run") == pack_bytes(plain)
 
 
@@ -124,7 +125,7 @@ def test_more_than_255_tasks_fit_on_a_base_and_nowhere_else(capsys):
     assert len(pack_of(run).tasks) == len(results(run)["tasks"]) == 302
     assert torch.equal(logits(run, "copy299"), logits("one", "t0"))
     assert torch.equal(logits(run, "t1"), logits(fit("two", many(2)), "t1"))
-    assert cli("test", "--ckpt_path", "run/last.ckpt") == cli("inspect", "run/pack.safetensors") == 0
+    assert cli("test", *TRUSTED_CKPT, "run/last.ckpt") == cli("inspect", "run/pack.safetensors") == 0
     settings = {**many(2), "model.pack": "big.safetensors"}
     assert "already holds" in refusal(capsys, *fit_args("again", settings))
     assert "at most 255" in refusal(capsys, *fit_args("again", {**many(256), "model.base": False}))

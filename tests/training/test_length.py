@@ -5,7 +5,19 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from support import ON_A_BASE, TASKS, cli, fit, fit_args, logits, pack_bytes, refusal, results, write_images
+from support import (
+    ON_A_BASE,
+    TASKS,
+    TRUSTED_CKPT,
+    cli,
+    fit,
+    fit_args,
+    logits,
+    pack_bytes,
+    refusal,
+    results,
+    write_images,
+)
 
 from packlight.data.batches import plan_steps
 from packlight.training.recipe import in_steps
@@ -76,8 +88,8 @@ def test_patience_ends_at_the_best_epoch_and_resumes_exactly():
     assert results(whole)["finished"]
     assert torch.equal(logits(fit("short", {**patient, "model.epochs": best}), "a"), logits(whole, "a"))
     fit("stopped", {**patient, "model.epochs": 30, "trainer.max_epochs": best + 1})
-    assert cli("fit", "--ckpt_path", "stopped/last.ckpt", "--trainer.max_epochs", best + 3) == 0
-    assert cli("fit", "--ckpt_path", "stopped/last.ckpt") == 0
+    assert cli("fit", *TRUSTED_CKPT, "stopped/last.ckpt", "--trainer.max_epochs", best + 3) == 0
+    assert cli("fit", *TRUSTED_CKPT, "stopped/last.ckpt") == 0
     assert pack_bytes("stopped") == pack_bytes(whole)
     assert cli("report", "whole") == 0
 

@@ -2,7 +2,19 @@
 
 import pytest
 import torch
-from support import ON_A_BASE, TASKS, WITNESS, cli, fit, fit_args, logits, pack_bytes, refusal, unchanged
+from support import (
+    ON_A_BASE,
+    TASKS,
+    TRUSTED_CKPT,
+    WITNESS,
+    cli,
+    fit,
+    fit_args,
+    logits,
+    pack_bytes,
+    refusal,
+    unchanged,
+)
 from torch import nn
 
 from packlight.training.optimizers import clip_gradients, optimizer_with_adam, unscale_gradients
@@ -49,7 +61,7 @@ def test_a_task_on_a_base_inherits_no_scale_and_resumes_with_its_own():
     assert torch.equal(logits(both, "b"), logits(alone, "b"))
     assert unchanged(both) == [True] * 2
     fit("resumed", {**settings, "trainer.max_epochs": 2})
-    assert cli("fit", "--ckpt_path", "resumed/last.ckpt") == 0
+    assert cli("fit", *TRUSTED_CKPT, "resumed/last.ckpt") == 0
     assert pack_bytes("resumed") == pack_bytes(both)
 
 

@@ -9,6 +9,7 @@ import pytest
 from lightning.pytorch import Callback, Trainer
 from support import (
     TASKS,
+    TRUSTED_CKPT,
     WIDTHS,
     cli,
     fit,
@@ -42,14 +43,14 @@ def test_a_folder_takes_one_fit_at_a_time_and_a_killed_one_lets_go(digits_run, c
         assert first.is_alive()
         time.sleep(0.05)
     before = {file: file.read_bytes() for file in Path("run").iterdir()}
-    assert "another fit is running" in refusal(capsys, "fit", "--ckpt_path", "run/last.ckpt")
+    assert "another fit is running" in refusal(capsys, "fit", *TRUSTED_CKPT, "run/last.ckpt")
     with pytest.raises(packlight.PacklightError, match="another fit is running"):
         trainer = Trainer(default_root_dir="run", max_epochs=1, logger=False, enable_checkpointing=False)
         trainer.fit(packlight.PackNetTask(), packlight.TaskData(TASKS, image_size=8))
     assert {file: file.read_bytes() for file in Path("run").iterdir()} == before
     os.kill(first.pid, signal.SIGKILL)
     first.join()
-    assert cli("fit", "--ckpt_path", "run/last.ckpt") == 0
+    assert cli("fit", *TRUSTED_CKPT, "run/last.ckpt") == 0
     assert pack_bytes("run") == pack_bytes(digits_run)
 
 
@@ -89,11 +90,11 @@ def test_changed_images_are_refused_by_task_and_moved_ones_resume(many, capsys, 
     shutil.copytree("data", "copied", copy_function=shutil.copy)
     for change in CHANGES.values():
         change()
-        assert "of task 'b' have changed" in refusal(capsys, "fit", "--ckpt_path", "run/last.ckpt")
+        assert "of task 'b' have changed" in refusal(capsys, "fit", *TRUSTED_CKPT, "run/last.ckpt")
         shutil.rmtree("data")
         shutil.copytree("copied", "data")
-    assert "have changed" in refusal(capsys, "fit", "--ckpt_path", "run/last.ckpt", "--data.split_seed", 1)
-    assert cli("fit", "--ckpt_path", "run/last.ckpt", "--data.root", "copied") == 0
+    assert "have changed" in refusal(capsys, "fit", *TRUSTED_CKPT, "run/last.ckpt", "--data.split_seed", 1)
+    assert cli("fit", *TRUSTED_CKPT, "run/last.ckpt", "--data.root", "copied") == 0
     assert pack_bytes("run") == pack_bytes(whole)
     assert results("run")["fingerprints"] == results(whole)["fingerprints"]
 

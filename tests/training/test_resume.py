@@ -6,7 +6,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import DROPOUT_NET, cli, fit, fit_args, pack_bytes, pack_of, refusal, results, start, wait_for
+from support import (
+    DROPOUT_NET,
+    TRUSTED_CKPT,
+    cli,
+    fit,
+    fit_args,
+    pack_bytes,
+    pack_of,
+    refusal,
+    results,
+    start,
+    wait_for,
+)
 
 from packlight.training.callbacks import checkpoints
 from packlight.training.module import TaskModule
@@ -34,7 +46,7 @@ def test_every_checkpoint_leads_to_the_same_pack_and_curves(every_checkpoint):
     whole = fit("whole", DROPOUT_NET)
     assert len(every_checkpoint) == 10
     for epoch, checkpoint in enumerate(list(every_checkpoint)):
-        assert cli("fit", "--ckpt_path", checkpoint, "--trainer.default_root_dir", f"from{epoch}") == 0
+        assert cli("fit", *TRUSTED_CKPT, checkpoint, "--trainer.default_root_dir", f"from{epoch}") == 0
         assert pack_bytes(f"from{epoch}") == pack_bytes(whole), epoch
         assert curves(f"from{epoch}") == curves(whole)
         assert results(f"from{epoch}")["accuracy_matrix"] == results(whole)["accuracy_matrix"]
@@ -54,7 +66,7 @@ def test_a_run_stopped_by_max_epochs_goes_on(settings, capsys):
     fit("stopped", {**settings, "trainer.max_epochs": 4})
     assert "Stopped after 4 of 9 epochs" in capsys.readouterr().out
     assert not results("stopped")["finished"]
-    assert cli("fit", "--ckpt_path", "stopped/last.ckpt") == 0
+    assert cli("fit", *TRUSTED_CKPT, "stopped/last.ckpt") == 0
     assert pack_bytes("stopped") == pack_bytes(fit("whole", settings))
 
 
@@ -75,7 +87,7 @@ def test_divergence_names_the_task_keeps_finished_ones_and_can_be_mended(capsys,
     assert "task 'b' diverged" in error
     assert "--model.lr" in error
     assert pack_of("run").tasks == list(results("run")["tasks"]) == ["a"]
-    assert cli("fit", "--ckpt_path", "run/last.ckpt", "--model.overrides", "[]") == 0
+    assert cli("fit", *TRUSTED_CKPT, "run/last.ckpt", "--model.overrides", "[]") == 0
     assert pack_of("run").tasks == ["a", "b", "c"]
 
 
@@ -106,7 +118,7 @@ def test_a_users_own_config_is_not_overwritten(capsys):
 )
 def test_a_checkpoint_that_does_not_match_is_refused(flag, value, named, capsys, digits_run):
     shutil.copytree(digits_run, "run")
-    assert f"in its {named}" in refusal(capsys, "fit", "--ckpt_path", "run/last.ckpt", flag, value)
+    assert f"in its {named}" in refusal(capsys, "fit", *TRUSTED_CKPT, "run/last.ckpt", flag, value)
     assert Path("run/config.yaml").read_text() == (digits_run / "config.yaml").read_text()
 
 
@@ -116,11 +128,11 @@ def test_a_checkpoint_from_inside_an_epoch_is_refused(capsys, monkeypatch):
             TaskModule, "on_train_batch_end", lambda self, *_: self.trainer.save_checkpoint("mid.ckpt")
         )
         fit("run", {"trainer.max_epochs": 1})
-    assert "middle of an epoch" in refusal(capsys, "fit", "--ckpt_path", "mid.ckpt")
+    assert "middle of an epoch" in refusal(capsys, "fit", *TRUSTED_CKPT, "mid.ckpt")
 
 
 def test_a_changed_weight_in_a_checkpoint_breaks_the_seal(capsys, digits_run):
     checkpoint = torch.load(digits_run / "last.ckpt", weights_only=True)
     checkpoint["state_dict"]["backbone.block1.conv.weight"] *= 1.001
     torch.save(checkpoint, "last.ckpt")
-    assert "seal of task 'a' is broken" in refusal(capsys, "test", "--ckpt_path", "last.ckpt")
+    assert "seal of task 'a' is broken" in refusal(capsys, "test", *TRUSTED_CKPT, "last.ckpt")

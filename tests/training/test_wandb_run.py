@@ -12,6 +12,7 @@ import pytest
 import yaml
 from support import (
     CONFIGS,
+    TRUSTED_CKPT,
     fit_args,
     fork,
     forked,
@@ -57,7 +58,7 @@ def offline(isolated):
 def test_a_resumed_sequence_is_one_run_with_config_curves_table_and_pack():
     first = forked(*fit_args("run", {"config": CONFIGS / "wandb.yaml", "trainer.max_epochs": 4}))
     assert first.returncode == 0, first.stderr
-    second = forked("fit", "--ckpt_path", "run/last.ckpt")
+    second = forked("fit", *TRUSTED_CKPT, "run/last.ckpt")
     assert second.returncode == 0, second.stderr
 
     files = sorted(Path("run/wandb").glob("offline-run-*/*.wandb"))
@@ -102,7 +103,7 @@ def test_the_server_gets_every_step_of_a_killed_and_resumed_run(mode):
         wait_for("waiting", process)
         process.terminate()
         process.join(60)
-        second = forked("fit", "--ckpt_path", "run/last.ckpt")
+        second = forked("fit", *TRUSTED_CKPT, "run/last.ckpt")
         assert second.returncode == 0, second.stderr
         if mode == "offline":
             sync = [sys.executable, "-m", "wandb", "sync", *Path("run/wandb").glob("offline-run-*")]

@@ -7,7 +7,8 @@ from lightning.pytorch import Trainer
 
 import packlight
 from packlight.data.datamodule import TaskData
-from packlight.runs.config import DEFAULT_METHOD, method_class, trainer_parser
+from packlight.runs.config import DEFAULT_METHOD, method_class
+from packlight.runs.trainer_cli import TrainerCLI
 from packlight.runs.values import clear_errors, new_parser, parameters_of
 from packlight.training.module import TaskModule
 
@@ -61,7 +62,7 @@ def _show(command: str, flag: str, topics: list[str]) -> None:
         method = method_class(topics[0] if topics else DEFAULT_METHOD)
         topics = [f"{method.__module__}.{method.__name__}"]
     if flag not in ("-h", "--help", "--trainer.help"):
-        (trainer_parser() if flag.startswith("--trainer.") else parser).parse_args([flag, *topics])
+        (TrainerCLI([]).parser if flag.startswith("--trainer.") else parser).parse_args([flag, *topics])
     flags = " ".join(f"--trainer.{name}" for name in parameters_of(Trainer) if name not in _REFUSED)
     print(_FIT if command == "fit" else _SCORING.format(command))
     print(parser.format_help().partition("\n\n")[2])

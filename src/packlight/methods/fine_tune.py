@@ -9,7 +9,7 @@ from packlight.errors import require
 from packlight.methods.sequence import SequenceModule
 from packlight.networks.state import evaluating
 from packlight.packnet.ownership import MAX_TASKS
-from packlight.report.settings import PACKNET_ONLY
+from packlight.results.settings import PACKNET_ONLY
 from packlight.training.defaults import ADAM_RATES, PRETRAINED_SCALE
 from packlight.training.plan import Plan
 from packlight.training.schedule import Phase

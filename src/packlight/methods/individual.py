@@ -12,7 +12,7 @@ from packlight.networks.classifier import classifier
 from packlight.networks.state import State, assign, snapshot, state_of
 from packlight.pack.ledger import whole_pack
 from packlight.pack.records import Contents
-from packlight.report import run_files
+from packlight.results import run_files
 from packlight.training.part import Part
 from packlight.training.plan import Plan
 from packlight.training.scoring import Network

@@ -17,7 +17,7 @@ from packlight.pack.editing import without
 from packlight.pack.ledger import Ledger
 from packlight.pack.records import Contents
 from packlight.packnet.ownership import other_parameters, prunable_weights
-from packlight.report.settings import PRUNING
+from packlight.results.settings import PRUNING
 from packlight.seeds import seeded
 from packlight.training.adapter_choice import default_rank
 from packlight.training.callbacks.describing import ScoresWithoutTask

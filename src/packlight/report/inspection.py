@@ -6,8 +6,8 @@ from packlight.errors import listing
 from packlight.inference.pack import Pack
 from packlight.networks.state import State
 from packlight.packnet.ownership import count_by_owner
-from packlight.report.record import weight_totals
 from packlight.report.text import printable, table
+from packlight.results.record import weight_totals
 
 _MOST_COLUMNS = 32  # For more tasks, only --json lists them by layer.
 

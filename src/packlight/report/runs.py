@@ -15,9 +15,9 @@ import pandas as pd
 from packlight.errors import PacklightError, listing, require
 from packlight.files import user_path
 from packlight.inference.scores import Confusion, recorded_confusions
-from packlight.report import grouping, run_files
-from packlight.report.record import RESULTS_VERSION
-from packlight.report.settings import UNDESCRIBED, settings_of
+from packlight.results import grouping, run_files
+from packlight.results.record import RESULTS_VERSION
+from packlight.results.settings import UNDESCRIBED, settings_of
 from packlight.yaml_text import parse_yaml
 
 _MARKERS = (run_files.RESULTS, run_files.LAST_CHECKPOINT)

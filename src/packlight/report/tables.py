@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from packlight.report import by_class, grouping
+from packlight.report import by_class
 from packlight.report.flat_tables import LARGEST_MATRIX, mistaken_tasks
 from packlight.report.runs import Run, by_label, told_apart
+from packlight.results import grouping
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from packlight.report.run_files import PACK
+from packlight.results.run_files import PACK
 from packlight.runs.messages import quiet_lightning, shown
 from packlight.runs.settings import FOLDER, Setting, flattened, last_value, with_tasks
 

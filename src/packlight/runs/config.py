@@ -9,9 +9,7 @@ from contextlib import contextmanager, suppress
 from copy import deepcopy
 from typing import Any
 
-from jsonargparse import ArgumentParser
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import packlight
@@ -20,16 +18,15 @@ from packlight.data.tasks import DEFAULT_ROOT
 from packlight.errors import PacklightError, listing, nearest, require
 from packlight.files import user_path
 from packlight.runs.settings import FOLDER, Setting, flattened, last_value
+from packlight.runs.trainer_cli import TrainerCLI
 from packlight.runs.values import (
     checked,
     clear_errors,
     has_object,
     item_type,
-    new_parser,
     parameters_of,
     plain,
 )
-from packlight.training.callbacks.phase_bar import PhaseBar
 from packlight.training.module import TaskModule
 from packlight.training.teacher import names_a_pack
 from packlight.yaml_text import parse_yaml
@@ -38,13 +35,6 @@ log = logging.getLogger(__name__)
 
 DEFAULT_METHOD = "packlight.PackNetTask"
 _TOP_LEVEL = ("seed_everything", "model", "ckpt_path")
-_TRAINER_DEFAULTS = {
-    "trainer.logger": False,
-    "trainer.enable_checkpointing": False,
-    "trainer.enable_model_summary": False,
-    "trainer.max_epochs": -1,
-    "trainer.check_val_every_n_epoch": None,
-}
 
 
 class Config:
@@ -81,10 +71,9 @@ class Config:
             else:
                 value = plain(value)
                 flags.append(f"--{name}={value if isinstance(value, str) else json.dumps(value)}")
-        self._parser = trainer_parser()
         with clear_errors():
-            self._parsed = self._parser.parse_args(flags)
-        self.trainer = self._parsed.trainer
+            self._cli = TrainerCLI(flags)
+        self.trainer = self._cli.config.trainer
 
     def trainer_setting(self, name: str) -> Any:
         """A setting of the trainer, also where it is a Python object."""
@@ -92,7 +81,7 @@ class Config:
 
     def as_dict(self) -> dict[str, Any]:
         """All settings as plain values, which give the same run in the same working folder."""
-        trainer = json.loads(self._parser.dump(self._parsed, format="json", skip_unset=False))["trainer"]
+        trainer = self._cli.as_dict()
         return {
             "seed_everything": self.seed,
             "trainer": {**trainer, **plain(self._objects), "default_root_dir": self.folder},
@@ -134,17 +123,9 @@ class Config:
             return self.method(**self.model | changes)
 
     def build_trainer(self, **changes: Any) -> Trainer:
-        with _refusing():
-            given = vars(self._parser.instantiate(self._parsed).trainer) | self._objects | changes
-        callbacks = given["callbacks"] or []
-        given["callbacks"] = callbacks = [*callbacks] if isinstance(callbacks, list | tuple) else [callbacks]
-        has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
-        if given["enable_progress_bar"] is not False and not has_bar:
-            callbacks.append(PhaseBar())
-        if given["val_check_interval"] is not None:  # So that it is refused by name, not by Lightning.
-            given["check_val_every_n_epoch"] = 1
-        with _refusing(RuntimeError, TypeError):  # As for SLURM's --ntasks without --ntasks-per-node.
-            return Trainer(**given)
+        # As when SLURM was given --ntasks without --ntasks-per-node.
+        with _refusing(RuntimeError, TypeError):
+            return self._cli.build(**self._objects | changes)
 
 
 @contextmanager
@@ -154,13 +135,6 @@ def _refusing(*also: type[Exception]) -> Iterator[None]:
         yield
     except faults as error:
         raise PacklightError(" ".join(str(error).split())) from error
-
-
-def trainer_parser() -> ArgumentParser:
-    parser = new_parser(prog="packlight fit")
-    parser.add_class_arguments(Trainer, "trainer", fail_untyped=False, instantiate=False, sub_configs=True)
-    parser.set_defaults(_TRAINER_DEFAULTS)
-    return parser
 
 
 def method_class(given: Any) -> Any:

@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from packlight.report import run_files
+from packlight.results import run_files
 
 
 @dataclass(frozen=True)

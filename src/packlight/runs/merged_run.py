@@ -11,8 +11,8 @@ from typing import Any
 from packlight.errors import listing, require
 from packlight.files import write_atomically
 from packlight.inference.pack import Pack, load_pack, merge
-from packlight.report import run_files
-from packlight.report.record import WITHOUT_TASK, Record
+from packlight.results import run_files
+from packlight.results.record import WITHOUT_TASK, Record
 from packlight.runs import run_folder
 from packlight.runs.task_plan import TaskPlan
 from packlight.training.callbacks.describing import scores_without_task

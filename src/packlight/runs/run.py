@@ -16,7 +16,7 @@ from lightning.pytorch import seed_everything
 
 from packlight.errors import require
 from packlight.files import user_path
-from packlight.report import run_files
+from packlight.results import run_files
 from packlight.runs import launch, run_folder, task_jobs
 from packlight.runs.config import Config, import_path
 from packlight.runs.messages import on_ctrl_c, output, quiet_lightning

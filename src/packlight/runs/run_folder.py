@@ -13,8 +13,8 @@ from typing import Any
 
 from packlight.errors import PacklightError, require
 from packlight.files import mode_for_copies, user_path, write_atomically
-from packlight.report import run_files
 from packlight.report.text import summary
+from packlight.results import run_files
 from packlight.runs.launch import is_restart
 from packlight.seeds import derive_seed
 from packlight.training.callbacks.locking import locked, other_run_in

@@ -12,9 +12,9 @@ from typing import Any
 
 from packlight.errors import PacklightError, listing, require
 from packlight.files import user_path, write_atomically
-from packlight.report import run_files
 from packlight.report.runs import Run as FinishedRun
 from packlight.report.runs import load_run, load_runs
+from packlight.results import run_files
 from packlight.runs.config import Config, method_class
 from packlight.runs.fits import Fit
 from packlight.runs.jobs import Jobs

@@ -10,7 +10,7 @@ from typing import Any
 
 from packlight.errors import PacklightError, listing, require
 from packlight.files import write_atomically
-from packlight.report import run_files
+from packlight.results import run_files
 from packlight.runs import run_folder
 from packlight.runs.fits import Fit
 from packlight.runs.jobs import Ended, Jobs

@@ -44,9 +44,11 @@ def _load(text: str) -> Any:
 
 set_loader("packlight", _load)  # A mode of our own, which other programs' parsers never see.
 
+PARSER_OPTIONS: dict[str, Any] = {"exit_on_error": False, "parser_mode": "packlight"}
+
 
 def new_parser(**options: Any) -> ArgumentParser:
-    return ArgumentParser(exit_on_error=False, parser_mode="packlight", **options)
+    return ArgumentParser(**PARSER_OPTIONS, **options)
 
 
 @contextmanager

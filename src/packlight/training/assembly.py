@@ -14,7 +14,7 @@ from packlight.data.tasks import Selection
 from packlight.networks.classifier import Pool, Standardise
 from packlight.networks.compiling import TrainingPass
 from packlight.norm import freeze_statistics
-from packlight.report.record import Record
+from packlight.results.record import Record
 from packlight.seeds import seeded
 from packlight.training.arguments import plain_values
 from packlight.training.callbacks.describing import TaskStatistics

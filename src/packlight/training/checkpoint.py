@@ -9,7 +9,7 @@ import torch
 from lightning.fabric.utilities.cloud_io import get_filesystem
 
 from packlight.errors import PacklightError, require
-from packlight.report import run_files
+from packlight.results import run_files
 from packlight.training.journal import with_journal
 from packlight.training.migration import migrated
 from packlight.training.plan import Plan

@@ -23,8 +23,8 @@ from packlight.pack.editing import without_base
 from packlight.pack.format import read_pack, save_pack
 from packlight.pack.ledger import Ledger
 from packlight.pack.records import TaskRecord
-from packlight.report import run_files
-from packlight.report.record import Record, join_records
+from packlight.results import run_files
+from packlight.results.record import Record, join_records
 from packlight.training.schedule import Progress
 
 LONG = 16  # A pack with more tasks than this is trained through a journal.

@@ -15,8 +15,8 @@ from packlight.networks.classifier import Pool, Preprocess, Standardise, as_floa
 from packlight.networks.state import snapshot, state_of
 from packlight.pack.ledger import whole_pack
 from packlight.pack.records import Contents, TaskRecord
-from packlight.report import run_files
-from packlight.report.record import Record
+from packlight.results import run_files
+from packlight.results.record import Record
 from packlight.training.arguments import Arguments
 from packlight.training.callbacks.describing import TaskStatistics
 from packlight.training.callbacks.statistics import Recalibration

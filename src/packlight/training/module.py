@@ -169,6 +169,7 @@ class TaskModule(Saving):
                 "optimizer": plan.phases[0].optimizer,
                 "schedule": plan.phases[0].schedule,
                 "label_smoothing": plan.label_smoothing,
+                "pretrained": plan.pretrained,
             },
             "fingerprints": self.fingerprints.whole,
             "classes": {name: task.classes for name, task in self.tasks.items()},

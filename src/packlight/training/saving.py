@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.utilities import move_data_to_device
 
 from packlight.errors import require
-from packlight.report.record import Record
+from packlight.results.record import Record
 from packlight.training.arguments import plain_values
 from packlight.training.assembly import Assembly
 from packlight.training.checkpoint import CHECKPOINT_VERSION, Stored, for_lightning, saved_state

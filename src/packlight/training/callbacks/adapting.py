@@ -10,7 +10,7 @@ from packlight.networks.head_fitting import balanced, fit_head
 from packlight.networks.sensitivity import step_factor
 from packlight.networks.state import assign
 from packlight.packnet.ownership import other_parameters, prunable_weights
-from packlight.report.record import Record
+from packlight.results.record import Record
 from packlight.training.multihead import Multihead
 from packlight.training.part import Part
 from packlight.training.schedule import Progress

@@ -12,8 +12,8 @@ from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 from packlight.errors import require
 from packlight.files import is_url, write_atomically
 from packlight.packnet.ownership import MAX_TASKS
-from packlight.report import run_files
-from packlight.report.record import Record
+from packlight.results import run_files
+from packlight.results.record import Record
 from packlight.training.journal import LONG, Journal
 from packlight.training.launchers import writes_files
 from packlight.training.schedule import Progress

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from packlight.data.datamodule import data_of
 from packlight.networks.head_fitting import balanced
 from packlight.networks.state import evaluating
-from packlight.report.record import Record
+from packlight.results.record import Record
 from packlight.training.part import Part
 from packlight.training.schedule import Phase, Progress
 

@@ -9,7 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from packlight.errors import DivergedError
-from packlight.report.record import Record
+from packlight.results.record import Record
 from packlight.training.schedule import Progress
 
 

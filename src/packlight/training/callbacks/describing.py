@@ -15,7 +15,7 @@ from packlight.inference.labelling import Labeller
 from packlight.inference.pack import Pack
 from packlight.networks.state import State
 from packlight.pack.records import STATISTICS, Contents
-from packlight.report.record import WITHOUT_TASK, Record
+from packlight.results.record import WITHOUT_TASK, Record
 from packlight.training.part import Part
 from packlight.training.schedule import Progress
 

@@ -9,7 +9,7 @@ from filelock import FileLock, Timeout
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from packlight.errors import PacklightError
-from packlight.report import run_files
+from packlight.results import run_files
 from packlight.training.checkpoint import read_checkpoint
 from packlight.training.launchers import writes_files
 

@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from packlight.data.splitting import HELD_SPLIT
-from packlight.report.record import Record
+from packlight.results.record import Record
 from packlight.training.callbacks.curves import log_by_task
 from packlight.training.part import Part
 from packlight.training.schedule import Phase, Progress

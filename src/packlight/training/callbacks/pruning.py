@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from packlight.networks.state import assign, snapshot, state_of
 from packlight.pack.ledger import Ledger
 from packlight.packnet.pruning import furthest_ratio, ratio_at_step, steps_due
-from packlight.report.record import Record
+from packlight.results.record import Record
 from packlight.training.callbacks.curves import log_by_task
 from packlight.training.part import Part
 from packlight.training.schedule import Phase, Progress

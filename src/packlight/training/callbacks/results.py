@@ -14,8 +14,8 @@ from packlight.images.decoding import UnreadableImageError
 from packlight.pack.format import save_pack
 from packlight.pack.records import Contents
 from packlight.packnet.ownership import count_by_owner
-from packlight.report import run_files
-from packlight.report.record import Record, accuracy_results
+from packlight.results import run_files
+from packlight.results.record import Record, accuracy_results
 from packlight.training.callbacks.curves import log_by_task
 from packlight.training.launchers import writes_files
 from packlight.training.part import Part

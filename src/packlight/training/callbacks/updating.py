@@ -12,7 +12,7 @@ from packlight.data.samples import Samples
 from packlight.data.store import Store
 from packlight.inference.pack import Pack
 from packlight.networks.classifier import as_floats
-from packlight.report.record import Record
+from packlight.results.record import Record
 from packlight.training.part import Part
 
 

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from packlight.report.settings import (
+from packlight.results.settings import (
     CLASSES,
     DATA_FACTS,
     FINGERPRINTS,

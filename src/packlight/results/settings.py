@@ -13,6 +13,7 @@ DATA_FACTS = (SOURCES, FINGERPRINTS, CLASSES, "_preparation")
 UNDESCRIBED = "_undescribed"
 # A config may say null for these, and the results what the run made of that.
 RESOLVED = {"order", "norm", "backbone", "base", "optimizer", "schedule", "label_smoothing", "batch_size"}
+RESOLVED |= {"pretrained"}
 
 # What a setting was in a run that does not record it. This layer cannot import the classes that have these
 # defaults, so a test compares.
@@ -54,7 +55,13 @@ _PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16
 # These change where or how fast a run goes, and not what it measures.
 INCIDENTAL_TO_MODEL = {"compile", "cuda_graphs", "allow_import"}
 INCIDENTAL_TO_DATA = {"workers", "memory_gb", "disk_gb", "on_device"}
-_ONLOOKERS = ("Checkpoint", "Monitor", "Bar", "Summary", "Timer")  # How the names of such callbacks end.
+_PASSIVE_CALLBACKS = (
+    "Checkpoint",
+    "Monitor",
+    "Bar",
+    "Summary",
+    "Timer",
+)  # How the names of such callbacks end.
 
 PRUNING = ("prune_ratio", "prune_steps", "accuracy_budget", "reserve", "retrain_lr", "retrain_schedule")
 PACKNET_ONLY = (*PRUNING, "norm", "adapter", "rank", "lowrank_lr", "masks", "mask_lr", "teachers", "update")
@@ -139,16 +146,16 @@ def _trainer(trainer: dict[str, Any]) -> Settings:
         if repr(settings[key]) == "1.0":  # All batches, where 1 is one.
             settings[key] = None
     callbacks = settings["callbacks"] if isinstance(settings["callbacks"], list) else [settings["callbacks"]]
-    settings["callbacks"] = [one for one in callbacks if one and not _only_watches(one)] or None
+    settings["callbacks"] = [one for one in callbacks if one and not _is_passive(one)] or None
     # The results have the true number. For an older run with "auto", the steps of an epoch give it away.
     devices = trainer.get("devices", 1)
     count = len(devices) if isinstance(devices, list) else int(devices) if str(devices).isdecimal() else 1
     return {**settings, "devices": count * (trainer.get("num_nodes") or 1)}
 
 
-def _only_watches(callback: Any) -> bool:
+def _is_passive(callback: Any) -> bool:
     path = callback.get("class_path", "") if isinstance(callback, dict) else str(callback)
-    return path.startswith(("lightning.", "packlight.")) and path.endswith(_ONLOOKERS)
+    return path.startswith(("lightning.", "packlight.")) and path.endswith(_PASSIVE_CALLBACKS)
 
 
 def _facts(results: dict[str, Any], first_epoch: object) -> Settings:
