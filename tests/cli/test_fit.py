@@ -73,7 +73,7 @@ def test_split_fashion_mnist_config():
 def test_folders_config_learns_and_is_scored_from_another_folder(monkeypatch):
     write_images("data/birds", ["jay", "owl", "tit"], 10)
     for split, count in (("train", 8), ("val", 3), ("test", 4)):
-        write_images(f"data/cars/{split}", ["bus", "van"], count)
+        write_images(f"data/cars/{split}", ["bus", "van"], count, seed=count)
     assert cli("fit", "--config", CONFIGS / "folders.yaml", "--data.batch_size", 8) == 0
     assert results("runs/birds-cars")["mean_top1"] == 1
     monkeypatch.chdir("runs")

@@ -80,8 +80,8 @@ def test_names_and_paths_survive_a_stopped_run_and_its_config():
     config = {"model": {"init_args": {"overrides": overrides}}, "data": {"tasks": tasks}}
     Path("x.yaml").write_text(json.dumps(config))
     fit(run, {**ON_A_BASE, "config": "x.yaml", "data.tasks": ..., "model.epochs": 1, "trainer.max_epochs": 1})
-    assert cli("fit", "--ckpt_path", f"{run}/last.ckpt") == 0
-    assert cli("test", "--ckpt_path", f"{run}/last.ckpt") == 0
+    assert cli("fit", "--ckpt_path", f"{run}/last.ckpt", "--model.allow_import", "true") == 0
+    assert cli("test", "--ckpt_path", f"{run}/last.ckpt", "--model.allow_import", "true") == 0
     assert cli("fit", "--config", f"{run}/config.yaml", "--trainer.default_root_dir", "#again") == 0
     for folder in (run, "#again"):
         assert results(folder)["classes"] == dict.fromkeys(names, classes)

@@ -2,19 +2,17 @@
 
 import json
 from argparse import Namespace
-from collections import Counter
 from collections.abc import Callable
 from copy import copy
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from packlight.data.checks import describe, unreadable
 from packlight.data.layouts.reading import Choices
 from packlight.data.tasks import Selection, TaskSpec, select_tasks
 from packlight.errors import PacklightError, require
-from packlight.files import user_path
 from packlight.report.data_text import as_text
+from packlight.runs.settings import task_entries
 
 _NAMED = 20  # The most unreadable files that the notes name.
 
@@ -51,15 +49,7 @@ def _readers(options: Namespace) -> dict[str, Callable[[], list[Selection]]]:
         require(choices == Choices(), "with --config, settings such as `layout` go in the task's entry.")
         return _of_config([*(f"--config={name}" for name in options.config), *options.fit_args])
     require(options.paths, "give the paths to check, or --config.")
-    names = {
-        path: Path(user_path(path).resolve().name.removesuffix(".gz")).stem or path for path in options.paths
-    }
-    names |= {path: user_path(path).resolve().name or path for path in names if user_path(path).is_dir()}
-    uses = Counter(names.values())
-    specs = [
-        TaskSpec(name if uses[name] == 1 else path, root=path, **vars(choices))
-        for path, name in names.items()
-    ]
+    specs = [TaskSpec(**entry, **vars(choices)) for entry in task_entries(options.paths)]
     return {spec.name: partial(select_tasks, [spec], None) for spec in specs}
 
 

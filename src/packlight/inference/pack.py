@@ -59,10 +59,8 @@ class Pack(TaskNetworks):
             "give a list of images, even for one.",
         )
         require(len(images), "give at least one image.")
-        predictor, way = (
-            self._kept_predictor(device),
-            self.preprocess(self.tasks[0] if task is None else task),
-        )
+        predictor = self._kept_predictor(device)
+        way = self.preprocess(self.tasks[0] if task is None else task)
         batches = (images[start : start + _BATCH] for start in range(0, len(images), _BATCH))
         pixels = ([square_pixels(as_item(image), way) for image in batch] for batch in batches)
         return torch.cat([predictor.features(as_batch(own, way.size), task).cpu() for own in pixels])
@@ -78,7 +76,7 @@ class Pack(TaskNetworks):
         task: str | None = None,
         split: str | None = None,
         device: Device = "cpu",
-        **choices: str,
+        **choices: Any,
     ) -> Scores:
         """What `packlight evaluate --json` prints for the labelled images at `path`.
 
