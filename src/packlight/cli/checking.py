@@ -60,7 +60,7 @@ def _of_config(args: list[str]) -> dict[str, Callable[[], list[Selection]]]:
     try:
         tasks = data.select()
     except (PacklightError, OSError):
-        if data.order or len({spec.name for spec in data.specs}) < max(len(data.specs), 2):
+        if data.arguments["order"] or len({spec.name for spec in data.specs}) < max(len(data.specs), 2):
             raise
     else:
         return {"config": lambda: tasks}
