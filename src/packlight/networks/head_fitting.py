@@ -1,5 +1,7 @@
 """A linear head fitted to fixed features, so that training starts from a network that already classifies."""
 
+import math
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -79,6 +81,8 @@ def _discriminant(features: Tensor, labels: Tensor, classes: int) -> State:
     features -= means[labels]
     covariance = features.T @ features / len(features) + ridge * torch.eye(len(centre))
     weight = torch.linalg.solve(covariance, means, left=False)
+    # Gaussians are far too sure. A class's mean gets the lead that just outweighs all other classes.
+    weight *= (math.log(classes) + 1) / (weight * means).sum(1).mean().clamp(min=1e-12)
     return {"weight": weight, "bias": -(weight * (centre + means / 2)).sum(1)}
 
 
