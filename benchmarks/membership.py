@@ -97,9 +97,9 @@ def aurocs(stored: State, head: State, train: Images, spare: Images, test: Image
 
 
 def table(rows: dict[str, dict[str, float]]) -> str:
-    tests = list(next(iter(rows.values())))
-    cells = [[test, *(row[test] for row in rows.values())] for test in tests]
-    return tabulate([[*row, fmean(row[1:])] for row in cells], ["", *rows, "mean"], "github", floatfmt=".0f")
+    by_test = {test: [row[test] for row in rows.values()] for test in next(iter(rows.values()))}
+    cells = [[test, *values, fmean(values)] for test, values in by_test.items()]
+    return tabulate(cells, ["", *rows, "mean"], "github", floatfmt=".0f")
 
 
 if __name__ == "__main__":

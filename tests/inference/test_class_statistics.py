@@ -111,12 +111,13 @@ def test_the_statistics_of_a_small_task_hardly_tell_its_images_from_others(class
     assert max(membership(measured(members, labels), members, others, labels)) < 0.7
 
 
-@pytest.mark.parametrize("way", ["alone", "among larger classes", "added"])
+@pytest.mark.parametrize("way", ["alone", "among larger classes", "added", "added in copies"])
 def test_a_class_of_one_image_does_not_keep_its_features(way):
     features, labels = population(5, 30 if way == "alone" else 4, 256)(1 if way == "alone" else 20)
     old, image = labels < labels.max(), features[-1:]
-    if way == "added":
-        task = measured(features[old], labels[old]).with_classes(image, image, torch.tensor([0]))
+    if way.startswith("added"):
+        given = image.repeat(1 if way == "added" else 8, 1)
+        task = measured(features[old], labels[old]).with_classes(given, given, torch.zeros(len(given)).long())
     else:
         task = measured(torch.cat([features[old], image]), torch.cat([labels[old], labels[-1:]]))
     for stored, seen in [(task.means, directions(features)), (task.own_means, features)]:

@@ -54,9 +54,8 @@ class Gaussians:
         tasks = list(tasks)
         means = torch.cat([task.means for task in tasks]).double()
         scatter = means.new_zeros(means.shape[1], means.shape[1])
-        for (
-            task
-        ) in tasks:  # Nothing small is kept meanwhile, or the allocator could reuse no matrix's memory.
+        # The loop keeps nothing small, which would stop the allocator from reusing each matrix's memory.
+        for task in tasks:
             scatter += task.scatter()
         return cls(means, scatter, sum(task.freedom for task in tasks))
 
@@ -209,9 +208,14 @@ def _blurred_means(
     A mean is drawn in as far as the noise outweighs its offset, so a class of one image ends at the centre.
     """
     means, counts = class_means(points, labels, int(labels.max()) + 1)
-    rows, sizes = evenly(len(labels), _MOST_DEVIATIONS), counts.clamp(min=1)[:, None]
+    rows = evenly(len(labels), _MOST_DEVIATIONS)
+    # Copies of an image do not hide it, so they count once.
+    _, distinct = np.unique((points @ _noise(0, 0, points.shape[1])).float(), return_index=True)
+    sizes = labels[distinct].bincount(minlength=len(counts)).clamp(min=1)[:, None]
     within = (
-        (points[rows] - means[labels[rows]]).square().mean() * len(labels) / (sizes - 1).sum().clamp(min=1)
+        (points[rows] - means[labels[rows]]).square().mean()
+        * len(labels)
+        / (counts - 1).clamp(min=0).sum().clamp(min=1)
     )
     if centre is None:
         centre = points.mean(0)
