@@ -1,4 +1,4 @@
-"""Checkpoints, packs and results of release 0.1 open whole, and the outputs keep their keys."""
+"""Checkpoints, packs and results of both releases open whole, and the outputs keep their keys."""
 
 import json
 import shutil
@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from promises.outputs import RELEASE, logits_by_task, metrics, pack_outputs, scores, seals_by_task
-from support import cli, results
+from support import ON_A_BASE, TASKS, TRUSTED_CKPT, cli, fit, results, write_images
 
 from packlight.report import tables
 from packlight.report.runs import load_run
@@ -64,7 +64,7 @@ def test_a_stopped_run_ends_as_it_did_in_the_release(name):
     shutil.copy(stored / "stopped.ckpt", run / "last.ckpt")
     if (stored / "teacher.safetensors").exists():
         shutil.copy(stored / "teacher.safetensors", ".")
-    assert cli("fit", "--ckpt_path", run / "last.ckpt", "--model.allow_import", "true") == 0
+    assert cli("fit", *TRUSTED_CKPT, run / "last.ckpt") == 0
 
     assert results(run)["epochs"] == {"done": epochs, "planned": epochs}
     for old, new in zip(metrics(stored), metrics(run), strict=True):
@@ -98,3 +98,37 @@ def test_stored_results_are_read_whole(name):
     assert list(differences(stored, run.results)) == []
     assert tables.tasks_table(run)["top1"].to_dict() == {t: v["top1"] for t, v in stored["tasks"].items()}
     assert len(run.curves()) == stored["epochs"]["done"]
+
+
+LATER = sorted(path.parent for path in RELEASE.with_name("release-8ff319b").glob("*/stopped.ckpt"))
+
+
+@pytest.mark.parametrize("stored", LATER, ids=lambda path: path.name)
+def test_a_run_of_8ff319b_keeps_its_optimisers_rates_and_held_out_images(stored):
+    for seed, task in enumerate("ab"):
+        write_images(f"images/{task}", count=10, seed=seed)
+    Path("run").mkdir()
+    shutil.copy(stored / "stopped.ckpt", "run/last.ckpt")
+    resume = ["fit", *TRUSTED_CKPT, "run/last.ckpt"]
+    assert cli(*resume, "--trainer.max_epochs", 2) == 0  # From here on, it has a plan of its own.
+    assert cli(*resume) == 0
+    assert_same_logits("run", results(stored, "logits.json"), tolerance=1e-3)
+    expected = {**results(stored), "arguments": {}, "resolved": {}}
+    for task in expected["tasks"].values():
+        task.pop("mistaken_for", None)  # Statistics are blurred now.
+    assert list(differences(expected, results("run"))) == []
+    for old, new in zip(metrics(stored), metrics("run"), strict=True):
+        assert (new["step"], float(new["lr"])) == (old["step"], pytest.approx(float(old["lr"])))
+    assert load_run(stored).finished
+
+
+def test_the_changelogs_upgrade_steps_give_the_old_result():
+    stored = RELEASE.with_name("release-8ff319b") / "mask-lr-alone"
+    upgraded = {
+        "model.adapter": "mask",
+        "model.lr": 0.01,
+        "model.mask_lr": 0.1 / 10,
+        "model.norm_lr": 0.003 / 10,
+    }
+    run = fit("run", {**ON_A_BASE, "data.tasks": TASKS[:2], **upgraded})
+    assert_same_logits(run, results(stored, "logits.json"), tolerance=1e-3)
