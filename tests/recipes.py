@@ -1,8 +1,13 @@
 """Small runs that between them use every method and adapter, for the tests of devices and launchers."""
 
+import torch
+import torch.nn.functional as F
+from sklearn.datasets import load_digits
 from support import DROPOUT_NET, ON_A_BASE, TASKS, WIDTHS
 
 from packlight.networks.builtin import convnet
+from packlight.networks.classifier import IMAGENET_MEAN, IMAGENET_STD, Standardise
+from packlight.seeds import seeded
 
 TWO = {"data.tasks": TASKS[:2], "data.holdout": 0.05}
 ONE = {**TWO, "data.tasks": TASKS[:1]}
@@ -41,4 +46,15 @@ RECIPES = {
 
 
 def teacher():
-    return convnet(3, WIDTHS)
+    """A network that has learnt the digits 2, 1 and 0, in that order."""
+    digits = load_digits(n_class=3)
+    images = torch.tensor(digits.images[:90, None] / 16, dtype=torch.float32).expand(-1, 3, -1, -1)
+    images = Standardise(IMAGENET_MEAN, IMAGENET_STD)(F.interpolate(images, 12, mode="bilinear"))
+    with seeded("a taught teacher"), torch.enable_grad():
+        network = convnet(3, WIDTHS)
+        optimizer = torch.optim.Adam(network.parameters(), 0.02)
+        for _ in range(30):
+            optimizer.zero_grad()
+            F.cross_entropy(network(images), 2 - torch.tensor(digits.target[:90])).backward()
+            optimizer.step()
+    return network

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 from support import fit, fit_args, pack_bytes, pack_of, refusal, write_images
 
-from packlight.data import datamodule
 from packlight.errors import PacklightError
+from packlight.training import planning
 
 
 def task(name, bits=None, classes=("cat", "dog"), seed=0):
@@ -42,7 +42,7 @@ def test_a_task_that_an_image_is_too_deep_for_is_not_asked():
 def test_a_run_that_began_with_the_old_decoding_ends_with_it(monkeypatch):
     settings = {"data.tasks": [task("deep", 12)]}
     with monkeypatch.context() as old:
-        old.setattr(datamodule, "preprocess_for", lambda name, splits, usual: usual)
+        old.setattr(planning, "preprocess_for", lambda name, splits, usual: usual)
         fit("whole", settings)
         fit("run", settings | {"trainer.max_epochs": 1})
     fit("run", settings | {"ckpt_path": "run/last.ckpt"})

@@ -121,12 +121,14 @@ def test_an_untidy_folder_gives_the_pack_of_a_clean_one():
 
 def selected(root):
     (task,) = select_tasks([TaskSpec("t", root=str(root))], None)
-    return task.classes, {name: (s.items.tolist(), s.labels.tolist()) for name, s in task.splits.items()}
+    return task.classes, {
+        name: (s.items.tolist(), s.labels.tolist()) for name, s in task.splits.images.items()
+    }
 
 
 def test_a_class_missing_from_val_shifts_no_label():
     write_images("images/train", "abc", 2)
-    write_images("images/valid", "c", 2)
+    write_images("images/valid", "c", 2, seed=1)
     assert selected("images")[1]["val"][1] == [2, 2]
 
 

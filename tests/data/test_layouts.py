@@ -456,7 +456,7 @@ def test_check_counts_and_notes(capsys):
     for note in (
         "tiny.*'dog'",
         "lopsided",
-        "1 identical.*two splits.*leak",
+        "1 test image.*copies.*not scored",
         "1 identical.*two labels.*twice",
         "cut",
     ):

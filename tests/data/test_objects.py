@@ -152,9 +152,10 @@ def test_a_run_of_objects_resumes_and_streams_exactly(folders):
     plain = train("plain", folders, on_a_module(), augment=[])
     seals = [seal(file, backbone=network()) for file in (whole, resumed, streamed, plain)]
     assert seals[0] == seals[1] == seals[2] != seals[3]
+    train("changed", folders, on_a_module(), {"max_epochs": 1})
     Image.new("RGB", (8, 8)).save("images/train/cat/0.png")
     with pytest.raises(PacklightError, match="have changed since this checkpoint"):
-        train("stopped", folders, on_a_module(), ckpt_path="stopped/last.ckpt", augment=augment)
+        train("changed", folders, on_a_module(), ckpt_path="changed/last.ckpt")
 
 
 def test_a_pack_of_a_module_takes_one_from_the_caller(folders, capsys):

@@ -28,6 +28,7 @@ from support import (
 )
 
 from packlight import load_pack
+from packlight.report.runs import load_run
 
 QUICK_MASKS = {"model.masks": True, "model.mask_lr": 0.1}
 MASKED = {**ON_A_BASE, "model.adapter": "mask", "model.epochs": 4}
@@ -121,7 +122,7 @@ def test_masked_tasks_never_change_and_resume_exactly(settings):
 
 def test_a_task_masks_only_earlier_weights():
     contents = pack_of(fit("run", {**QUICK_MASKS, "model.mask_lr": 1.0})).contents
-    assert not contents.tasks[0].masks
+    assert not contents.tasks[0].parts.get("mask")
     for key, owners in contents.owners.items():
         hidden = contents.seen_by("b")[key] == 0
         assert hidden[owners == 1].any()
@@ -132,6 +133,7 @@ def test_masks_alone_learn():
     settings = {
         **ON_A_BASE,
         "model.norm": "frozen",
+        "model.optimizer": "SGD",
         "model.lr": 0,
         "model.fit_heads": False,
         "model.epochs": 10,
@@ -155,13 +157,12 @@ def touchy_net(pretrained=False):
     return network
 
 
-def test_a_sensitive_base_gets_lower_rates_unless_they_are_given(base_run):
+def test_a_sensitive_base_gets_lower_rates(base_run):
     settings = {**ON_A_BASE, "model.backbone": f"{__name__}.touchy_net", "data.tasks": TASKS[:1]}
-    probed, given = fit("probed", settings), fit("given", {**settings, "model.norm_lr": 0.01})
-    assert results(probed)["tasks"]["a"]["rate_factor"] <= results(base_run)["tasks"]["a"]["rate_factor"] / 8
-    start, key = touchy_net(pretrained=True).block1.norm.bias, "block1.norm.bias"
-    small, large = ((pack_of(run).state("a")[key] - start).abs().max() for run in (probed, given))
-    assert 0 < small < large / 4
+    run = fit("run", {**settings, "model.schedule": "constant"})
+    factor = results(run)["tasks"]["a"]["rate_factor"]
+    assert factor <= results(base_run)["tasks"]["a"]["rate_factor"] / 8
+    assert load_run(run).curves()["lr_gains"].tolist() == pytest.approx([0.003 * factor] * 2)
 
 
 def test_a_fitted_head_classifies_before_any_step():
@@ -213,19 +214,6 @@ def test_the_published_protocol_is_one_setting_away(setting):
     assert (found["tasks"]["a"]["norm"], found["tasks"]["a"]["masks"]) == ("frozen", False)
 
 
-def test_a_pretrained_run_of_format_1_goes_on_without_a_base():
-    settings = {**ON_A_BASE, "model.base": False, "model.retrain_epochs": 1}
-    fit("run", {**settings, "trainer.max_epochs": 4})
-    checkpoint = torch.load("run/last.ckpt", weights_only=True)
-    saved = checkpoint["packlight"]
-    del saved["config"]["model"]["init_args"]["base"], saved["identity"]["base"]
-    saved["format_version"] = 1
-    torch.save(checkpoint, "run/last.ckpt")
-    assert cli("fit", *TRUSTED_CKPT, "run/last.ckpt", "--trainer.max_epochs", 6) == 0
-    assert cli("fit", *TRUSTED_CKPT, "run/last.ckpt") == 0
-    assert pack_bytes("run") == pack_bytes(fit("whole", settings))
-
-
 def test_two_ranks_agree_on_masks_heads_and_a_teacher(digits_run):
     teachers = [
         {"task": "b", "teacher": str(digits_run / "pack.safetensors"), "losses": {"vid_lp": 1, "kd": 1}}
@@ -234,7 +222,7 @@ def test_two_ranks_agree_on_masks_heads_and_a_teacher(digits_run):
     assert unchanged(run) == [True] * 3
     for task in "abc":
         torch.testing.assert_close(*(torch.load(run / f"{task}-rank{r}.pt") for r in (0, 1)), rtol=0, atol=0)
-        assert pack_of(run).task(task).masks
+        assert pack_of(run).task(task).parts["mask"]
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_the_base_stays_whole_and_each_task_adds_an_update_of_its_rank(low_rank_
 
 def test_factors_alone_learn():
     still = {"model.norm": "frozen", "model.lr": 0, "model.fit_heads": False, "model.epochs": 10}
-    settings = {**ON_A_BASE, **still, "data.tasks": TASKS[:1]}
+    settings = {**ON_A_BASE, **still, "model.optimizer": "SGD", "data.tasks": TASKS[:1]}
     without, learnt = (fit(f"{rate}", {**settings, "model.lowrank_lr": rate}) for rate in (0, 0.1))
     assert results(learnt)["mean_top1"] > results(without)["mean_top1"] + 0.15
 
@@ -88,7 +88,7 @@ def test_two_ranks_agree_and_stop_together():
     assert results(run)["epochs"]["done"] < 20
     for task in "ab":
         torch.testing.assert_close(*(torch.load(run / f"{task}-rank{r}.pt") for r in (0, 1)), rtol=0, atol=0)
-        assert pack_of(run).task(task).factors
+        assert pack_of(run).task(task).parts["lowrank"]
 
 
 def test_exports_are_plain_networks(low_rank_run):
@@ -140,15 +140,12 @@ class Collapse(Callback):
             module.backbone.block3.norm.bias.data.fill_(-1000)
 
 
-def test_a_collapse_is_undone_and_resumes_exactly_unless_the_rate_is_the_users():
+def test_a_collapse_is_undone_and_resumes_exactly():
     callbacks = [{"class_path": f"{__name__}.Collapse"}]
     settings = {**ON_A_BASE, "model.epochs": 4, "data.tasks": TASKS[:1], "trainer.callbacks": callbacks}
-    guarded, given = (
-        results(fit(name, {**settings, "model.lowrank_lr": rate}))["tasks"]["a"]
-        for name, rate in (("guarded", None), ("given", 0.04))
-    )
-    assert (guarded["epochs_undone"], given.get("epochs_undone")) == (1, None)
-    assert given["top1"] < 0.4 < 0.7 < guarded["top1"]
+    guarded = results(fit("guarded", {**settings, "model.lowrank_lr": 0.04}))["tasks"]["a"]
+    assert guarded["epochs_undone"] == 1
+    assert guarded["top1"] > 0.7
     fit("stopped", {**settings, "trainer.max_epochs": 2})
     adam = torch.load("stopped/last.ckpt")["optimizer_states"][0]["parts"][1]
     assert [group.get("lr_factor") for group in adam["param_groups"]] == [None, 0.5]

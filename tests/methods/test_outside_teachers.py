@@ -97,9 +97,11 @@ def test_the_teacher_sees_more_detail_under_the_students_crop_flip_and_mix(augme
         packlight.VIDStudent, "embed", lambda self, x: seen["student"].append(x) or embed(self, x)
     )
     monkeypatch.setattr(Teacher, "__call__", lambda self, x: seen["teacher"].append(x) or teach(self, x))
-    fit("run", {**with_unlabelled(student), "data.augment": augment, "model.mix": "mixup", "model.epochs": 1})
+    settings = {"data.augment": augment, "model.mix": "mixup", "model.epochs": 1, "model.losses": {"vid": 1}}
+    fit("run", {**with_unlabelled(student), **settings})
     small, large = (torch.cat(seen[who]) for who in ("student", "teacher"))
-    assert (small.shape, large.shape) == ((48, 3, 8, 8), (48, 3, 16, 16))
+    count = 2 * results("run")["plan"]["tasks"]["t"]["images"]
+    assert (small.shape, large.shape) == ((count, 3, 8, 8), (count, 3, 16, 16))
     assert (avg_pool2d(large, 2) - small)[:, :2].abs().mean() < 0.01
     assert (avg_pool2d(large, 2) - small)[:, 2].mean((1, 2)).abs().max() < 0.02
     assert large[:, 2].diff(dim=1).abs().mean() > 0.04
@@ -132,8 +134,9 @@ def test_unlabelled_images_count_and_are_kept_track_of(student, capsys, caplog):
     packs = [pack_bytes(fit(name, own)) for name, own in {"with": settings, "without": student}.items()]
     streamed = fit("streamed", {**settings, "data.memory_gb": 0, "data.workers": 0})
     assert pack_bytes(streamed) == packs[0] != packs[1]
+    fit("stopped", {**settings, "trainer.max_epochs": 1})
     Image.new("RGB", (8, 8)).save("more/a/0.png")
-    assert "have changed since" in refusal(capsys, "fit", *TRUSTED_CKPT, "with/last.ckpt")
+    assert "have changed since" in refusal(capsys, "fit", *TRUSTED_CKPT, "stopped/last.ckpt")
     assert cli("test", *TRUSTED_CKPT, "with/last.ckpt") == 0
     fit("alone", {"model": "Classifier", "data.tasks": settings["data.tasks"]})
     assert "Ignoring the unlabelled images" in caplog.text

@@ -42,7 +42,7 @@ def test_each_task_has_its_own_teacher_and_the_run_resumes_exactly(digits_run, m
     assert unchanged(whole) == [True] * 3
     fit("stopped", {**settings, "trainer.max_epochs": 5})
     monkeypatch.chdir("stopped")
-    assert "in its teachers" in refusal(capsys, "fit", *TRUSTED_CKPT, "last.ckpt", "--model.teachers", "[]")
+    assert "in its teacher" in refusal(capsys, "fit", *TRUSTED_CKPT, "last.ckpt", "--model.teachers", "[]")
     assert cli("fit", *TRUSTED_CKPT, "last.ckpt", "--trainer.max_epochs", 11) == 0
     assert cli("fit", *TRUSTED_CKPT, "last.ckpt") == 0
     assert pack_bytes(".") == pack_bytes(whole)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import TASKS, TWO_RANKS, cli, fit, pack_bytes, pack_of, published_net, results
+from support import TASKS, TRUSTED_CKPT, TWO_RANKS, cli, fit, pack_bytes, pack_of, published_net, results
 
 from packlight import load_pack
 
@@ -51,7 +51,7 @@ def test_frozen_layers_are_not_trained_pruned_masked_or_recalibrated(settings):
 def test_such_a_run_resumes_and_takes_a_task_later(whole):
     settings = {**FROZEN, "model.backbone_args": {"whole": whole}, "model.prune_ratio": 0.5}
     fit("old", {**settings, "data.tasks": TASKS[:2], "trainer.max_epochs": 4})
-    assert cli("fit", "--ckpt_path", "old/last.ckpt") == 0
+    assert cli("fit", *TRUSTED_CKPT, "old/last.ckpt") == 0
     new = fit("new", {**settings, "data.tasks": TASKS[2:], "model.pack": "old/pack.safetensors"})
     assert pack_bytes(new) == pack_bytes(fit("whole", settings))
     assert len(pack_of(new).contents.weights) == (0 if whole else 2)

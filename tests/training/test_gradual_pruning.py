@@ -81,8 +81,8 @@ def test_a_task_that_a_budget_leaves_no_weights_is_named_and_finished(monkeypatc
 
 
 def test_a_budget_never_decides_on_test_images(capsys):
-    for split in ("train", "test"):
-        write_images(f"images/{split}")
+    for seed, split in enumerate(("train", "test")):
+        write_images(f"images/{split}", seed=seed)
     settings = {"model.accuracy_budget": 0.01, "data.tasks": [{"name": "t", "root": "images"}]}
     assert "--data.holdout" in refusal(capsys, *fit_args("run", settings))
 

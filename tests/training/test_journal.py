@@ -27,7 +27,11 @@ from packlight.report.runs import load_run
 from packlight.training import journal
 from packlight.training.callbacks import checkpoints
 
-FIVE = {**ON_A_BASE, "data.tasks": [*TASKS, {**TASKS[0], "name": "d"}, {**TASKS[1], "name": "e"}]}
+FIVE = {
+    **ON_A_BASE,
+    "model.allow_import": True,
+    "data.tasks": [*TASKS, {**TASKS[0], "name": "d"}, {**TASKS[1], "name": "e"}],
+}
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +81,10 @@ def test_a_checkpoint_with_a_journal_is_small_loads_and_needs_it(plain, kills, c
     fit("run", FIVE)
     early, late = kills[6], kills[-5]
     assert (late / "last.ckpt").stat().st_size < 1.02 * (early / "last.ckpt").stat().st_size
-    assert torch.equal(PackNetTask.load_from_checkpoint(late / "last.ckpt")(probe(), "d"), logits(plain, "d"))
+    assert torch.equal(
+        PackNetTask.load_from_checkpoint(late / "last.ckpt", allow_import=True)(probe(), "d"),
+        logits(plain, "d"),
+    )
     assert cli("test", *TRUSTED_CKPT, late / "last.ckpt") == 0
     assert results(late, "results-test.json")["tasks"]["d"]["top1"] == results(plain)["tasks"]["d"]["top1"]
     files = [late / "pack.safetensors", *sorted(late.glob("journal/*/*.safetensors"))]

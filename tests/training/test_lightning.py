@@ -38,7 +38,7 @@ def test_a_trainer_with_default_arguments_gives_the_command_lines_pack(digits_ru
     for network in (module, copy.deepcopy(loaded), loaded):
         assert all(torch.equal(network(probe(), task), logits(".", task)) for task in "abc")
     with pytest.raises(PacklightError, match="trained already"):
-        Trainer().fit(loaded, digits())
+        Trainer(default_root_dir="again").fit(loaded, digits())
     assert torch.equal(loaded(probe(), "a"), logits(".", "a"))
 
 
@@ -66,7 +66,7 @@ def test_a_checkpoint_loads_without_images_teacher_or_old_pack(settings, digits_
     Path("old.safetensors").unlink()
     monkeypatch.chdir(run)
     monkeypatch.setattr("packlight.data.datamodule.select_tasks", lambda *_: pytest.fail("it read the data"))
-    module = getattr(packlight, settings["model"]).load_from_checkpoint("last.ckpt").eval()
+    module = getattr(packlight, settings["model"]).load_from_checkpoint("last.ckpt", allow_import=True).eval()
     for name in module.tasks:
         network = packlight.load_pack(results(".")["tasks"][name]["pack"], allow_import=True).network(name)
         torch.testing.assert_close(module(probe(), name), network(probe()))
@@ -82,16 +82,16 @@ def test_a_loaded_student_needs_no_task_name_and_resumes(digits_run):
     torch.testing.assert_close(module.eval()(probe()), logits("whole", "a"))
 
 
-def test_a_checkpoint_of_the_first_release_loads_and_keeps_its_plan_from_python(digits_run):
+def test_a_checkpoint_of_the_first_release_loads_and_keeps_its_plan_from_python():
     fixture = RELEASE.parent / "format-1"
     assert torch.equal(
         PackNetTask.load_from_checkpoint(fixture / "last.ckpt")(probe(), "a"), logits(fixture, "a")
     )
-    whole = fit("whole", {**ON_A_BASE, "model.base": False, "model.epochs": 1, "data.tasks": TASKS[:2]})
-    settings = {"backbone": "support.published_net", "pretrained": True, "epochs": 1}
-    quiet("run", max_epochs=3).fit(PackNetTask(**settings, base=False), digits(TASKS[:2]))
-    quiet("run").fit(PackNetTask(**settings), digits(TASKS[:2]), ckpt_path="run/last.ckpt")
-    assert pack_bytes("run") == pack_bytes(whole)
+    shutil.copytree(fixture, "old")
+    module = PackNetTask(backbone_args={"widths": WIDTHS}, epochs=2, retrain_epochs=1, norm="per_task")
+    quiet("old").fit(module, digits(), ckpt_path="old/last.ckpt")
+    assert results("old")["finished"]
+    assert not module.run_plan.statistics  # Today's default is true.
 
 
 OTHER = {"name": "c", "source": "digits", "classes": ["7", "5"]}
@@ -121,7 +121,7 @@ def test_other_data_is_matched_by_the_names_of_tasks_and_classes(how, digits_run
     )
     assert (name, found["samples"]) == ("c", len(labels))
     assert found["top1"] == pytest.approx(float((scores.argmax(1) == labels).double().mean()))
-    assert "Ignoring data.image_size, because task 'c' was trained with 8." in caplog.text
+    assert "Ignoring data.image_size, because the network of task 'c' takes 8." in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,9 @@ def test_a_killed_run_fails_and_resumes_exactly(sent, digits_run):
     process.join(60)
     assert process.exitcode not in (0, None)
     assert pack_of("run").tasks == ["a"]
-    assert pack_bytes(fit("run", {"ckpt_path": "run/last.ckpt"})) == pack_bytes(digits_run)
+    assert pack_bytes(fit("run", {"ckpt_path": "run/last.ckpt", "model.allow_import": True})) == pack_bytes(
+        digits_run
+    )
 
 
 def test_divergence_names_the_task_keeps_finished_ones_and_can_be_mended(capsys, digits_run):

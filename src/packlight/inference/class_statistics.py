@@ -8,6 +8,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -84,7 +85,7 @@ class ClassStatistics:
     def measure(cls, reference: Tensor, own: Tensor, labels: Tensor, temperature: float) -> "ClassStatistics":
         """From the reference features and the task's own, of images of every class."""
         points, seed = directions(reference), _secret_seed(reference, labels)
-        unseen = _unseen_distances(points, labels, lambda *some: cls._of_points(*some, seed))
+        unseen = _unseen_distances(points, labels, partial(cls._of_points, seed=seed))
         return replace(
             cls._of_points(points, labels, seed),
             distances=_spread_of(unseen, seed),
@@ -191,7 +192,7 @@ class ClassStatistics:
 def _secret_seed(features: Tensor, labels: Tensor) -> int:
     """Return a seed that equal runs share, and that nobody can find without every one of the images."""
     digest = hashlib.sha256(labels.numpy().tobytes())
-    digest.update(features.cpu().contiguous().numpy())
+    digest.update(features.cpu().contiguous().numpy().data)
     return int.from_bytes(digest.digest(), "big")
 
 

@@ -6,10 +6,10 @@ from lightning.pytorch import Callback
 
 from packlight.methods.sequence import SequenceModule
 from packlight.pack.ledger import Ledger
+from packlight.training import journal
 from packlight.training.callbacks.collapse import CollapseGuard
 from packlight.training.callbacks.heads import OneLiveHead
 from packlight.training.defaults import FITTED_HEAD_SCALE, PRETRAINED_SCALE
-from packlight.training.journal import LONG, Journal
 from packlight.training.schedule import Phase
 from packlight.training.sequence_settings import PackNetSettings
 
@@ -27,8 +27,8 @@ def prepare(module: SequenceModule, ledger: Ledger, tasks_in_pack: int) -> None:
     ledger.keep_as_base()
     for weight in ledger.weights().values():  # Before DDP wraps them, so that it never sends them.
         weight.requires_grad_(False)
-    if tasks_in_pack > LONG:
-        module.journal = Journal(ledger, module.record, module.progress, module.fixed_entries)
+    if tasks_in_pack > journal.LONG:
+        module.journal = journal.Journal(ledger, module.record, module.progress, module.fixed_entries)
 
 
 def callbacks(module: SequenceModule) -> list[Callback]:

@@ -272,7 +272,7 @@ def _construct(spec: BackboneSpec, pretrained: bool, timm_args: dict[str, Any]) 
         import timm
 
         source = spec.published.to_dict() if pretrained and spec.published else None
-        return timm.create_model(spec.name, pretrained, source, **{**spec.args, **timm_args})
+        return timm.create_model(spec.name, pretrained, pretrained_cfg=source, **{**spec.args, **timm_args})
     if spec.family == "torchvision":
         return build_classifier(spec.name, spec.args, pretrained)
     factory = pkgutil.resolve_name(spec.name)

@@ -31,9 +31,8 @@ class Fingerprints:
         """Refuse other training images for a task that is not `finished`."""
         before, training = saved.get("fingerprints") or {}, saved.get("training_fingerprints") or {}
         changed = [task for task, found in before.items() if self.whole.get(task) != found]
-        refused = [
-            task for task in changed if task not in finished and self.training[task] != training.get(task)
-        ]
+        unfinished = (task for task in changed if task not in finished)
+        refused = [task for task in unfinished if self.training[task] != training.get(task)]
         require(
             not refused,
             f"the images or labels of task {listing(refused)} have changed since this checkpoint. "

@@ -126,8 +126,7 @@ class TaskModule(Saving):
         """Build everything and check every setting and image. It needs no other rank, so it can run first."""
         training, convert = stage == "fit", trainer.precision_plugin.convert_module
         check_trainer(trainer)
-        if training or self._built_for is None:
-            self.data = data
+        self.data = data
         if training and self._built_for == "scoring" and self.progress.position.phases_entered:
             saved, weights = self._saved(), self.state_dict()  # Build the teachers too, and keep all else.
             self.expect_checkpoint(saved)

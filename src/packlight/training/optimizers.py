@@ -131,7 +131,8 @@ class WithAdam(_InParts):
         fused = _fuses(torch.optim.Adam, {}, parameters) or None
         adam = torch.optim.Adam(groups, eps=_epsilon(parameters), fused=fused)
         super().__init__([*main.param_groups, *adam.param_groups], {})  # The same dicts, not copies.
-        self._parts, self._rates = [main, adam], [(g["name"], g["own_lr"]) for g in groups]
+        self._parts = [main, adam]
+        self._rates: list[dict[str, Any]] = [{k: g[k] for k in ("name", "own_lr") if k in g} for g in groups]
         # Then a scaler leaves it to the kernels to skip a step, and need not wait for the device.
         self._step_supports_amp_scaling = all(map(_unscales_itself, self._parts))
 
@@ -147,8 +148,8 @@ class WithAdam(_InParts):
         super().load_state_dict(state_dict)
         main, adam = self._parts
         self.param_groups = [*main.param_groups, *adam.param_groups]
-        for group, (name, rate) in zip(adam.param_groups, self._rates, strict=True):
-            group.update(name=name, own_lr=rate)  # Like any rate, it may change on resuming.
+        for group, rate in zip(adam.param_groups, self._rates, strict=True):
+            group.update(rate)  # Like any rate, it may change on resuming.
 
 
 class _MuonWithAdamW(_InParts):

@@ -33,7 +33,7 @@ from packlight.training.schedule import Phase, Progress
 from packlight.training.teacher import SELF, Teacher, teacher_in
 
 log = logging.getLogger(__name__)
-_SCORED = 500
+_SCORED, _FEWEST = 500, 50  # On fewer images, a good teacher may seem to be near chance.
 
 
 class Teachers(Part):
@@ -107,7 +107,8 @@ class Teachers(Part):
         """Score a teacher, and refuse one whose logits would mislead its student."""
         own, device, teacher = data_of(self.trainer).tasks[task], self._multihead.device, distillation.teacher
         teacher.network.to(device)
-        samples = own.stores["val"].samples
+        split, called = ("val", "validation") if len(own.stores["val"]) >= _FEWEST else ("train", "training")
+        samples = own.stores[split].samples
         samples = samples.take(balanced(samples.labels, _SCORED, 1))
         store = Store(samples, own.preprocess.at(teacher.size))
         batches = (
@@ -115,7 +116,7 @@ class Teachers(Part):
         )
         found = torch.cat([teacher.classify(as_floats(batch).to(device)).cpu() for batch in batches]).numpy()
         top1 = float((found == samples.labels).mean())
-        score = f"teacher of {printable(task)} scores {top1:.1%} on {len(found):,} validation images"
+        score = f"teacher of {printable(task)} scores {top1:.1%} on {len(found):,} {called} images"
         fault = misleading(samples.labels, found, own.classes)
         require(
             not (fault and any(term.loss in SAME_CLASS_LOSSES for term in distillation.distiller.terms)),
