@@ -1,4 +1,4 @@
-# The teacher of the Fashion-MNIST study in docs/measurements.md.
+# The teacher of fashion-student.yaml.
 seed_everything: 0
 model:
   class_path: packlight.Classifier

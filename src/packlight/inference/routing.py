@@ -14,7 +14,7 @@ from packlight.pack.records import STATISTICS, TaskRecord
 
 KNOWN_RATE = 0.95
 CANDIDATES = 3  # The most tasks whose own networks see an image.
-# docs/measurements.md has the tuning of these.
+# These were chosen on `spare` splits and held-out CIFAR-100 images.
 _SOFTNESS = 6.0  # Gaussians in hundreds of dimensions are far too sure.
 _HOPELESS = 4.0  # A task that is this far behind the likeliest, in log likelihood, is not asked.
 _CLASS_WEIGHT, _DECISION_WEIGHT = 0.5, 0.25

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from packlight.networks.state import State
 
-PENALTY = 100.0  # For 512 features; chosen on held-out training images. See docs/measurements.md.
+PENALTY = 100.0  # For 512 features; chosen on held-out training images.
 _STEPS = 60
 _STAND_INS = 5000
 _MOST_REGRESSED = 500  # Classes. A regression costs images times classes, which is the square of the classes.

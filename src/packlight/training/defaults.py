@@ -1,4 +1,4 @@
-"""What each way of training uses where the user sets nothing. docs/measurements.md has the tuning."""
+"""What each way of training uses where the user sets nothing."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
