@@ -59,6 +59,7 @@ class TaskInfo:
     batch_size: int = BATCH_SIZE
     augment: Sequence[str] = ()
     images: int = 0
+    lopsided: Sequence[int] = ()  # Those of each class, if a rare one needs help to be found.
 
 
 class TaskData(LightningDataModule):

@@ -65,7 +65,7 @@ def with_classes(pack: Pack, task: str, images: dict[str, list[str]], device: to
         classes=[*record.classes, *images],
         head=fit_further_rows(record.head, statistics.own_means, own, labels),
         parts=record.parts | {STATISTICS: statistics.with_classes(reference, own, labels).stored()},
-        results=record.results | {"top1": None, "top5": None},  # They were of the fewer classes.
+        results=record.results | dict.fromkeys(("top1", "top5", "balanced_top1")),  # They had fewer classes.
     )
     return Pack(amended(pack.contents, grown))
 

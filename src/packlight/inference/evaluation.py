@@ -66,6 +66,7 @@ class Evaluation:
         return {
             "top1": self.top1,
             "top5": self.top5,
+            "balanced_top1": self.confusion.mean_recall,
             "samples": self.samples,
             "ece": self.ece,
             "classes": list(self.confusion.classes),

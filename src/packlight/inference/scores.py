@@ -41,6 +41,13 @@ class Confusion:
             for n, name in enumerate(self.classes)
         }
 
+    @property
+    def mean_recall(self) -> float:
+        """Top-1 if the classes that have images had equally many."""
+        labels, predicted, counts = np.array(self.counts).T
+        samples, hits = np.bincount(labels, counts), np.bincount(labels, counts * (labels == predicted))
+        return float((hits[samples > 0] / samples[samples > 0]).mean())
+
     def matrix(self) -> np.ndarray:
         """Counts, with a row for each label and a column for each prediction."""
         matrix = np.zeros((len(self.classes), len(self.classes)), np.int64)

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from packlight.data.batches import Batch
 from packlight.methods.fine_tune import FineTune
 from packlight.networks.classifier import as_floats
+from packlight.networks.lopsided import class_loss
 from packlight.training.schedule import Phase
 
 
@@ -25,8 +25,9 @@ class JointTraining(FineTune):
         features, labels = self.embed(as_floats(batch.pixels)), batch.labels
         sizes, smoothing = batch.sizes or (len(labels),), self.run_plan.label_smoothing
         # Sums, because a task may have no image in this batch. Its head still gets a gradient, as DDP needs.
+        parts = zip(self.tasks.values(), self.heads, features.split(sizes), labels.split(sizes), strict=True)
         losses = [
-            F.cross_entropy(head(part).float(), own, reduction="sum", label_smoothing=smoothing)
-            for head, part, own in zip(self.heads, features.split(sizes), labels.split(sizes), strict=True)
+            class_loss(head(part).float(), own, task.lopsided, smoothing, "sum")
+            for task, head, part, own in parts
         ]
         return {"loss": torch.stack(losses).sum() / len(labels)}

@@ -206,8 +206,7 @@ class SequenceModule(TaskModule):
             if plan.probe_step
             else []
         )
-        fitted = {name for name, task in plan.tasks.items() if task.fits_head}
-        return [HeadFitting(self.multihead, self.progress, fitted), *probe]
+        return [HeadFitting(self.multihead, self.progress, plan.tasks), *probe]
 
     def unused_settings(self) -> dict[str, str]:
         unused, settings = super().unused_settings(), self.settings

@@ -36,10 +36,17 @@ def class_means(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor,
     return sums / counts.clamp(min=1)[:, None], counts
 
 
-def fit_head(features: Tensor, labels: Tensor, classes: int) -> State:
-    """Return the weight and bias of a linear classifier of N x F features."""
+def fit_head(features: Tensor, labels: Tensor, classes: int, evened: bool = False) -> State:
+    """Return the weight and bias of a linear classifier of N x F features.
+
+    If it is `evened`, it treats all classes as equally common.
+    """
     if classes <= _MOST_REGRESSED:
-        return _regression(features, labels, classes)
+        head = _regression(features, labels, classes)
+        if evened:
+            logs = labels.bincount(minlength=classes).clamp(min=1).log()
+            head["bias"] -= logs - logs.mean()
+        return head
     head = _discriminant(features.cpu().double(), labels.cpu(), classes)
     return {key: tensor.float().to(features.device) for key, tensor in head.items()}
 

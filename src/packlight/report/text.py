@@ -1,9 +1,11 @@
 """Results as plain text for a terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tabulate import tabulate
+
+from packlight.inference.scores import recorded_confusions
 
 _COLUMNS = {
     "before_update": "before update",
@@ -54,7 +56,21 @@ def summary(results: dict[str, Any]) -> str:
         totals.append(f"backward transfer {100 * results['backward_transfer']:+.1f} points")
     if "weights" in results:
         totals.append(_unowned(results["weights"]))
-    return table(["task", *(_COLUMNS[key] for key in keys)], rows) + "\n\n" + ", ".join(totals)
+    lines = [table(["task", *(_COLUMNS[key] for key in keys)], rows), "", ", ".join(totals)]
+    return "\n".join([*lines, *_what_top1_hides(results)])
+
+
+def _what_top1_hides(results: dict[str, Any]) -> Iterator[str]:
+    """A line for each task whose classes are lopsided, or that has learnt nothing."""
+    planned = results.get("plan", {}).get("tasks", {})
+    for name, confusion in recorded_confusions(results["tasks"], results.get("classes", {})).items():
+        present = {label for label, _, _ in confusion.counts}
+        if len(present) > 1 and confusion.mean_recall <= 1 / len(present):
+            yield f"{name!r} is no better than always naming one class."
+        elif planned.get(name, {}).get("lopsided"):
+            scores = confusion.per_class().items()
+            recall, worst = min((own.recall, label) for label, own in scores if own.recall is not None)
+            yield f"{name!r}: mean recall {confusion.mean_recall:.1%}, at worst {recall:.1%} for {worst!r}"
 
 
 def _unowned(weights: dict[str, int]) -> str:

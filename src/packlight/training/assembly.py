@@ -171,7 +171,7 @@ class Assembly(Method):
         layout = MemoryLayout(plan.channels_last, self.progress, self.parameters, training_pass)
         self._own_callbacks: list[Callback] = [layout, *own]
         watched = (self.progress, self.record, self.scorer, self.changed_by, self.is_settled)
-        self._patience = [Patience(plan.patience, *watched)] if plan.patience else []
+        self._patience = [Patience(plan.patience, plan.tasks, *watched)] if plan.patience else []
         self.parts = [one for one in (*self._own_callbacks, *self._patience) if isinstance(one, Part)]
 
     def _with_gradients(self) -> list[nn.Parameter]:

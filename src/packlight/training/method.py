@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch.nn.functional as F
 from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
 
@@ -12,6 +11,7 @@ from packlight.data.datamodule import TaskData, TaskInfo
 from packlight.data.recognising import hold_out_entry
 from packlight.networks.backbones import Backbone, BackboneSpec, build_backbone
 from packlight.networks.classifier import Pool, Preprocess, Standardise, as_floats, classifier
+from packlight.networks.lopsided import class_loss
 from packlight.networks.state import snapshot, state_of
 from packlight.pack.ledger import whole_pack
 from packlight.pack.records import Contents, TaskRecord
@@ -213,7 +213,8 @@ class Method(LightningModule):
         return self.pool(self._pass(images))
 
     def task_loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        return F.cross_entropy(logits.float(), batch.labels, label_smoothing=self.run_plan.label_smoothing)
+        lopsided = self.tasks[batch.task].lopsided
+        return class_loss(logits.float(), batch.labels, lopsided, self.run_plan.label_smoothing)
 
     def packed_task(self, name: str) -> TaskRecord:
         """A task's record with its head as it is now, and no adapter or seal."""

@@ -27,7 +27,8 @@ def overview(plan: Plan) -> str:
 def _input(task: TaskPlan) -> str:
     way = task.preprocess
     view = "central square" if way.keep_aspect else "whole image" if way.resize == way.size else "centre crop"
-    return f"{view} at {way.size} pixels, batches of {task.batch_size}"
+    evened = ", lopsided classes evened" if task.lopsided else ""
+    return f"{view} at {way.size} pixels, batches of {task.batch_size}{evened}"
 
 
 def _phase(phase: Phase) -> str:

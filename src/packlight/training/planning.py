@@ -9,6 +9,7 @@ from packlight.data.tasks import Selection
 from packlight.errors import require
 from packlight.images.survey import preprocess_for
 from packlight.networks.classifier import Preprocess
+from packlight.networks.lopsided import lopsided_counts
 from packlight.training.plan import Plan, TaskPlan
 from packlight.training.schedule import Phase
 from packlight.training.settings import Context, Settings
@@ -25,9 +26,9 @@ def usual_input(task: Selection, settings: Settings, preprocess: Preprocess) -> 
     if not (task.found.is_published or task.name == settings.keeps_published_head):
         preprocess = replace(preprocess, resize=preprocess.size, keep_aspect=False, torchvision_crop=False)
     batch_size = min(max(len(task.splits["train"]) // 100, settings.defaults.least_batch), BATCH_SIZE)
-    return TaskInfo(
-        task.classes, preprocess, batch_size, ["crop", "flip"] if task.found.mirrorable else ["crop"]
-    )
+    augment = ["crop", "flip"] if task.found.mirrorable else ["crop"]
+    lopsided = lopsided_counts(task.splits["train"].labels)
+    return TaskInfo(task.classes, preprocess, batch_size, augment, lopsided=lopsided)
 
 
 def new_task_input(task: Selection, data: TaskData, settings: Settings, preprocess: Preprocess) -> TaskInfo:
@@ -50,7 +51,7 @@ def task_input(task: Selection, data: TaskData, usual: TaskInfo) -> TaskInfo:
     steps = usual.augment if augment is None else as_steps(augment)
     names = [_OWN_TRANSFORM if callable(step) else step for step in steps]
     batch_size = data.setting(task, "batch_size") or usual.batch_size
-    return TaskInfo(task.classes, way, batch_size, names, len(task.splits["train"]))
+    return TaskInfo(task.classes, way, batch_size, names, len(task.splits["train"]), usual.lopsided)
 
 
 def make_plan(

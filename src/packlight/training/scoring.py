@@ -104,4 +104,5 @@ class _TaskScore:
         if not answers[:, 3].all():
             raise DivergedError(task)
         top1, top5, samples, confusion = score(answers[answers[:, 0] != PADDING, :3], self._classes)
-        return {"top1": top1, "top5": top5, "samples": samples, "confusion_counts": confusion.counts}
+        scores = {"top1": top1, "top5": top5, "balanced_top1": confusion.mean_recall, "samples": samples}
+        return {**scores, "confusion_counts": confusion.counts}

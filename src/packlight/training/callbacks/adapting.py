@@ -1,6 +1,6 @@
 """Readies a task on a trained backbone before its first step: a fitted head, and rates that suit it."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from packlight.packnet.ownership import other_parameters, prunable_weights
 from packlight.results.record import Record
 from packlight.training.multihead import Multihead
 from packlight.training.part import Part
+from packlight.training.plan import TaskPlan
 from packlight.training.schedule import Progress
 
 _IMAGES, _LEAST_A_CLASS, _PROBE_IMAGES = 1000, 10, 50
@@ -21,12 +22,12 @@ _IMAGES, _LEAST_A_CLASS, _PROBE_IMAGES = 1000, 10, 50
 class HeadFitting(Part):
     """A random head would send noise into the backbone, in the very steps that have the highest rate."""
 
-    def __init__(self, multihead: Multihead, progress: Progress, tasks: Collection[str]) -> None:
+    def __init__(self, multihead: Multihead, progress: Progress, tasks: Mapping[str, TaskPlan]) -> None:
         self._multihead, self._progress, self._tasks = multihead, progress, tasks
 
     def on_task_start(self, _: Any, task: str) -> None:
         for name in self._progress.phase.tasks:
-            if name in self._tasks:
+            if self._tasks[name].fits_head:
                 self._fit(name)
 
     def _fit(self, task: str) -> None:
@@ -34,7 +35,8 @@ class HeadFitting(Part):
         labels, classes = data.tasks[task].stores["train"].samples.labels, len(data.tasks[task].classes)
         chosen = balanced(labels, _IMAGES, _LEAST_A_CLASS)
         features = self._multihead.features(data.images_at(task, "train", torch.from_numpy(chosen), device))
-        head = fit_head(features, torch.as_tensor(labels[chosen], device=device).long(), classes)
+        targets = torch.as_tensor(labels[chosen], device=device).long()
+        head = fit_head(features, targets, classes, evened=bool(self._tasks[task].lopsided))
         if self.trainer.world_size > 1:  # Devices may round differently, and DDP never compares parameters.
             for tensor in head.values():
                 torch.distributed.broadcast(tensor, src=0)

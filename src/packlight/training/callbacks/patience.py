@@ -1,6 +1,6 @@
 """Ends a phase early, once training has stopped helping on held-out training images."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
+from packlight.data.datamodule import TaskInfo
 from packlight.data.splitting import HELD_SPLIT
 from packlight.results.record import Record
 from packlight.training.callbacks.curves import log_by_task
@@ -34,6 +35,7 @@ class Patience(Part):
     def __init__(
         self,
         limit: int,
+        tasks: Mapping[str, TaskInfo],
         progress: Progress,
         record: Record,
         scorer: Scorer,
@@ -41,7 +43,7 @@ class Patience(Part):
         is_settled: Callable[[Phase, float], bool],
     ) -> None:
         self._limit, self._progress, self._record, self._scorer = limit, progress, record, scorer
-        self._tensors, self._is_settled = tensors, is_settled
+        self._tasks, self._tensors, self._is_settled = tasks, tensors, is_settled
         self._best = _Best()
         self._ended: dict[int, int] = {}  # The epochs of the phases that ended early, by index.
 
@@ -55,7 +57,8 @@ class Patience(Part):
         if not trainer.is_last_batch:
             return
         phase, epoch = self._progress.locate()
-        top1 = fmean(own["top1"] for own in self._scorer.evaluate(phase.tasks, HELD_SPLIT).values())
+        scores = self._scorer.evaluate(phase.tasks, HELD_SPLIT).items()
+        top1 = fmean(own["balanced_top1" if self._tasks[task].lopsided else "top1"] for task, own in scores)
         self._record.epochs[-1]["held_out_top1"] = top1
         log_by_task(trainer, phase.task, {"held_out_top1": top1})
         if not self._is_settled(phase, (epoch + 1) / phase.epochs):
