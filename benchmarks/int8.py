@@ -10,10 +10,11 @@ from tabulate import tabulate
 
 from packlight import load_pack
 from packlight.data.labelled import read_labelled
+from packlight.images.augment import as_batch
+from packlight.images.decoding import square_pixels
 from packlight.images.listing import images_in
 from packlight.inference.export import export_int8, export_task
 from packlight.inference.pack import Pack
-from packlight.inference.quantising import as_input
 
 
 def measure(pack: Pack, task: str, root: Path, scratch: Path) -> list[float]:
@@ -21,7 +22,8 @@ def measure(pack: Pack, task: str, root: Path, scratch: Path) -> list[float]:
     export_task(pack, task, files[0])
     small = export_int8(pack, task, files[1], images_in(root / "spare"))
     labels = read_labelled(root, pack.classes(task), "test").labels
-    images = as_input(list(labels), pack.preprocess(task))
+    way = pack.preprocess(task)
+    images = as_batch([square_pixels(path, way) for path in labels], way.size).numpy()
     truth = [pack.classes(task).index(name) for name in labels.values()]
     found = [InferenceSession(file).run(None, {"images": images})[0].argmax(1) for file in files]
     shares = (small.share, small.float_layers / small.layers, small.agreement, np.equal(*found).mean())

@@ -207,7 +207,7 @@ def test_foreign_and_newer_files_are_named_as_such(capsys, monkeypatch, digits_r
     Path("empty").touch()
     Path("huge").write_bytes((65 << 20).to_bytes(8, "little") + b"{")
     with monkeypatch.context() as patch:
-        patch.setattr(file, "_oldest_format", lambda _: file.FORMAT_VERSION + 1)
+        patch.setattr(file, "oldest_format", lambda _: file.FORMAT_VERSION + 1)
         random_pack("newer")
     causes = {
         "foreign.safetensors": "not a pack",

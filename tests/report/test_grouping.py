@@ -1,24 +1,23 @@
 """Runs share a row if, and only if, their files differ in nothing but the seed and incidentals."""
 
-import inspect
 import json
+import runpy
 import shutil
 from functools import reduce
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from lightning.pytorch import Trainer, seed_everything
-from support import TASKS, WIDTHS, cli, fit, results, write_images
+from support import ON_A_BASE, ROOT, TASKS, WIDTHS, cli, fit, results, write_images
 
 import packlight
 from packlight.report import tables
 from packlight.report.runs import load_run, load_runs
-from packlight.results import settings
 
-OLD = dict.fromkeys(
-    ["results/fingerprints", "results/arguments", "results/devices", "results/batch_size"], ...
-)
+OLD = {f"results/{key}": ... for key in ("plan", "fingerprints", "arguments", "devices", "batch_size")}
+RELEASED = ROOT / "tests/fixtures/release-8ff319b"
 PRINTS = {"results/fingerprints": {"a": "0a", "b": "0b", "c": "0c"}}
 CHANGED = {"results/fingerprints": {"a": "0a", "b": "ff", "c": "0c"}}
 FOLDERS = {"config/data/tasks": [{"name": name, "root": name} for name in "abc"], "config/data/root": "/here"}
@@ -187,24 +186,63 @@ def test_real_runs_on_other_images_or_from_python_are_told_apart():
 def test_a_run_that_was_resumed_at_another_rate_stands_apart(digits_run):
     fit("mended", {"model.lr": 0.5, "trainer.max_epochs": 1})
     assert cli("fit", "--ckpt_path", "mended/last.ckpt", "--model.lr", "null") == 0
-    labels = [run.label for run in load_runs(digits_run, "mended")]
-    assert labels == ["PackNetTask, variant 1", "PackNetTask, variant 2"]
+    assert labels(digits_run, "mended") == ["PackNetTask, variant 1", "PackNetTask, variant 2"]
 
 
-def test_the_defaults_are_those_of_the_constructors():
-    def defaults(*classes):
-        constructors = (vars(kind)["__init__"] for kind in classes if "__init__" in vars(kind))
-        parameters = [p for one in constructors for p in inspect.signature(one).parameters.values()]
-        return {p.name: p.default for p in parameters if p.default not in (None, p.empty)}
+def labels(*folders):
+    return [run.label for run in load_runs(*folders or ["runs"])]
 
-    methods = [getattr(packlight, name) for name in packlight.__all__]
-    methods = [kind for kind in methods if isinstance(kind, type) and issubclass(kind, packlight.TaskModule)]
-    of_models = defaults(
-        *(k for kind in methods for k in kind.__mro__ if k.__module__.startswith("packlight"))
-    )
-    by_method = {"epochs", "temperature"}  # Every release has recorded these.
-    for key in of_models.keys() - settings.INCIDENTAL_TO_MODEL - by_method:
-        assert settings.MODEL_DEFAULTS.get(key) == of_models[key], key
-    of_data = defaults(packlight.TaskData)
-    for key in of_data.keys() - settings.INCIDENTAL_TO_DATA:
-        assert settings.DATA_DEFAULTS.get(key) == of_data[key], key
+
+def test_a_rate_that_once_chose_sgd_is_not_averaged_with_adamw():
+    asked = {**ON_A_BASE, "data.tasks": TASKS[:1], "model.lr": 1e-3}
+    fit("runs/adamw", asked)
+    old = Path(shutil.copytree(fit("runs/sgd", {**asked, "model.optimizer": "SGD"}), "runs/old"))
+    # 8ff319b trained with SGD although no optimiser was named, and stored no plan.
+    config, stored = yaml.safe_load((old / "config.yaml").read_text()), results(old)
+    config["model"]["init_args"]["optimizer"] = stored["arguments"]["optimizer"] = None
+    del stored["plan"]
+    (old / "config.yaml").write_text(json.dumps(config))
+    (old / "results.json").write_text(json.dumps(stored))
+    assert labels() == [f"PackNetTask, optimizer {name}" for name in ("AdamW", "SGD", "SGD")]
+
+
+@pytest.mark.parametrize(
+    ("name", "old_label"),
+    [
+        ("baseline", None),
+        ("overrides", None),
+        ("student", None),
+        ("student-adamw", "VIDStudent, earlier release"),
+        ("own-images-lr-alone", "PackNetTask, data #2, earlier release"),
+    ],
+)
+def test_a_run_of_8ff319b_shares_a_row_only_with_one_that_did_the_same(name, old_label):
+    old = shutil.copytree(RELEASED / name, Path("runs/old"))
+    config = torch.load(old / "stopped.ckpt")["packlight"]["config"]
+    asked = runpy.run_path(str(RELEASED / "make.py"))["RUNS"][name]
+    if name == "own-images-lr-alone":  # With its optimiser, so that only the hold-out is another.
+        asked |= {"model.optimizer": "SGD"}
+        for seed, task in enumerate("ab"):
+            write_images(f"images/{task}", count=10, seed=seed)
+    (old / "config.yaml").write_text(json.dumps(config))
+    fit("runs/new", {**asked, "seed_everything": 1})
+    new_label, found = labels()
+    assert found == (old_label or new_label)
+    assert (found == new_label) == (old_label is None)
+
+
+def test_own_images_of_an_earlier_release_stand_apart_although_their_files_are_the_same():
+    for split in ("train", "val"):
+        write_images(f"images/{split}", seed=len(split))
+    new = fit("runs/new", {"data.tasks": [{"name": "t", "root": "images"}], "model.retrain_epochs": 0})
+    old = Path(shutil.copytree(new, "runs/old"))
+    (old / "results.json").write_text(json.dumps({k: v for k, v in results(new).items() if k != "plan"}))
+    assert labels() == ["PackNetTask", "PackNetTask, earlier release"]
+
+
+def test_a_default_that_is_spelled_out_changes_no_row():
+    asked = {**ON_A_BASE, "data.tasks": TASKS[:1]}
+    fit("runs/a", {**asked, "model.lr": 1e-3, "model.optimizer": "AdamW", "seed_everything": 1})
+    fit("runs/b", asked)
+    fit("runs/c", {**asked, "model.lr": 0.01})
+    assert labels() == ["PackNetTask", "PackNetTask", "PackNetTask, lr 0.01"]

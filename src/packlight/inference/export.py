@@ -65,10 +65,8 @@ def _safetensors(pack: TaskNetworks, task: str, metadata: dict[str, str]) -> byt
         f"this network is {spec.name!r} without its BatchNorm, so it loads into none. Export to .onnx.",
     )
     state = network.get_submodule("backbone").state_dict()
-    if spec.family in (
-        "factory",
-        "module",
-    ):  # It may not take a number of classes, so the user replaces one layer.
+    # A user's network may not take a number of classes, so the user replaces one layer.
+    if spec.family in ("factory", "module"):
         name = pack.empty_backbone(task).classifier_name or "head"
         state |= {f"{name}.{key}": tensor for key, tensor in pack.task(task).head.items()}
         metadata |= {"classifier": name}

@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from packlight.adapters.protocol import ByRow, Factors
 
@@ -49,20 +48,18 @@ class Mixing(TorchFunctionMode):
         kwargs = kwargs or {}
         if layer := self._layers.get(func):
             return layer(*args, **kwargs)
-        given = [one for one in tree_leaves((args, kwargs)) if self._is_stored(one)]
+        given = [one for one in _leaves([args, [*kwargs.values()]]) if self._is_stored(one)]
         if given and func.__name__ in _ELEMENTWISE and not kwargs:
             like = next((one for one in args if isinstance(one, Tensor) and not self._is_stored(one)), None)
             if like is not None and not (func.__name__.endswith("_") and self._is_stored(args[0])):
                 return func(*(self._broadcast(one, like) for one in args))
         result = func(*args, **kwargs)
-        if given and any(isinstance(one, Tensor) for one in tree_leaves(result)):
+        if given and any(isinstance(one, Tensor) for one in _leaves(result)):
             if func.__name__ not in _RESHAPING:
                 self._require_shared(*given)
             elif self._is_stored(args[0]) and (own := self._values(args[0])) is not None:
-                self._reshaped[id(result)] = (
-                    result,
-                    torch.vmap(lambda one: func(one, *args[1:], **kwargs))(own),
-                )
+                by_row = torch.vmap(lambda one: func(one, *args[1:], **kwargs))(own)
+                self._reshaped[id(result)] = result, by_row
         return result
 
     def _is_stored(self, value: Any) -> bool:
@@ -120,10 +117,8 @@ class Mixing(TorchFunctionMode):
         output = F.conv2d(input, weight, bias if shifts is None else None, *geometry)
         if factors is None and shifts is None:
             return output
-        output, groups = (
-            output.contiguous(memory_format=torch.channels_last),
-            input.shape[1] // weight.shape[1],
-        )
+        output = output.contiguous(memory_format=torch.channels_last)
+        groups = input.shape[1] // weight.shape[1]
         flat = output.permute(0, 2, 3, 1).view(self._count, -1, len(weight))
         term = factors and (_narrow(input, factors.down, groups, geometry[:3]), _by_group(factors.up, groups))
         _add_own(flat, term, shifts)
@@ -166,6 +161,10 @@ class Mixing(TorchFunctionMode):
         return (value if own is None else self._spread(own, like)).view(
             -1, len(value), *[1] * (like.ndim - 2)
         )
+
+
+def _leaves(value: Any) -> list[Any]:
+    return [leaf for one in value for leaf in _leaves(one)] if isinstance(value, list | tuple) else [value]
 
 
 def _affine(normalised: Tensor, gain: Tensor | None, shift: Tensor | None) -> Tensor:

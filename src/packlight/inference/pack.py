@@ -2,20 +2,18 @@
 
 import logging
 import os
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from packlight.data.layouts.reading import Choices
 from packlight.errors import require
 from packlight.files import as_given, user_path
-from packlight.images.augment import as_batch
-from packlight.images.decoding import Given, as_item, square_pixels
+from packlight.images.decoding import Given
 from packlight.images.listing import images_in
 from packlight.inference.evaluation import Evaluator, Scores
 from packlight.inference.export import export_int8, export_task
@@ -54,16 +52,7 @@ class Pack(TaskNetworks):
 
     def embed(self, images: Sequence[Given], task: str | None = None, device: Device = "cpu") -> Tensor:
         """N x features on the CPU: what the task's head gets, or without a task the pack's shared ones."""
-        require(
-            isinstance(images, Sized) and not isinstance(images, str | bytes),
-            "give a list of images, even for one.",
-        )
-        require(len(images), "give at least one image.")
-        predictor = self._kept_predictor(device)
-        way = self.preprocess(self.tasks[0] if task is None else task)
-        batches = (images[start : start + _BATCH] for start in range(0, len(images), _BATCH))
-        pixels = ([square_pixels(as_item(image), way) for image in batch] for batch in batches)
-        return torch.cat([predictor.features(as_batch(own, way.size), task).cpu() for own in pixels])
+        return self._kept_predictor(device).embed(images, task)
 
     def _kept_predictor(self, device: Device) -> Predictor:
         if str(device) not in self._predictors:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from packlight.devices import sent
 from packlight.errors import require
-from packlight.images.decoding import Given, as_item
+from packlight.images.augment import as_batch
+from packlight.images.decoding import Given, as_item, square_pixels
 from packlight.inference.answers import Answerer, check_options
 from packlight.inference.routing import KNOWN_RATE
 from packlight.inference.shared_backbone import SharedBackbone
@@ -48,24 +49,25 @@ class Predictor:
             known_rate: The share of a task's own unseen images that count as known.
         """
         check_options(top_k, known_rate)
-        require(
-            isinstance(images, Sized) and not isinstance(images, str | bytes),
-            "give a list of images, even for one.",
-        )
+        _require_list(images)
         given = [task] * len(images) if task is None or isinstance(task, str) else list(task)
         require(len(given) == len(images), f"give one task, or one for each of the {len(images)} images.")
         settled = {one: self.answerer.settled(None if one is None else self.task(one).name) for one in given}
         lines = []
         for start in range(0, len(images), _BATCH):
-            tasks, batch = (
-                [settled[one] for one in given[start : start + _BATCH]],
-                images[start : start + _BATCH],
-            )
-            views = [
-                self.answerer.views(as_item(image), one) for image, one in zip(batch, tasks, strict=True)
-            ]
+            tasks = [settled[one] for one in given[start : start + _BATCH]]
+            views = list(map(self.answerer.views, map(as_item, images[start : start + _BATCH]), tasks))
             lines += self.answerer.answers(views, tasks, top_k, known_rate)
         return lines
+
+    def embed(self, images: Sequence[Given], task: str | None = None) -> Tensor:
+        """The `features` of images like those that `predict` takes, on the CPU."""
+        _require_list(images)
+        require(len(images), "give at least one image.")
+        way = self.task(next(iter(self.tasks)) if task is None else task).preprocess
+        batches = (images[start : start + _BATCH] for start in range(0, len(images), _BATCH))
+        pixels = ([square_pixels(as_item(image), way) for image in batch] for batch in batches)
+        return torch.cat([self.features(as_batch(own, way.size), task).cpu() for own in pixels])
 
     def features(self, batch: Tensor, task: str | None = None) -> Tensor:
         """What a task's head gets for a float batch, N x F. Without a task, the reference features."""
@@ -94,5 +96,9 @@ class Predictor:
 
     def task(self, name: str) -> TaskRecord:
         """The task's record, or an error that lists those there are."""
-        contents = self._backbone.contents
-        return self.tasks.get(name) or contents.tasks[contents.number(name) - 1]
+        return self.tasks.get(name) or self._backbone.contents.task(name)
+
+
+def _require_list(images: object) -> None:
+    is_list = isinstance(images, Sized) and not isinstance(images, str | bytes)
+    require(is_list, "give a list of images, even for one.")

@@ -68,10 +68,6 @@ def sample_images(paths: Sequence[str], preprocess: Preprocess) -> np.ndarray:
     return as_batch(list(different.values()), preprocess.size).numpy()
 
 
-def as_input(paths: Sequence[str], preprocess: Preprocess) -> np.ndarray:
-    return as_batch([square_pixels(path, preprocess) for path in paths], preprocess.size).numpy()
-
-
 def quantised(model: bytes, images: np.ndarray) -> Quantised:
     """Quantise as many layers as the network can bear, or raise `PacklightError`.
 

@@ -58,7 +58,7 @@ def _defined(value: float) -> float | None:
     return None if np.isnan(value) else float(value)
 
 
-class Scores(NamedTuple):
+class Accuracy(NamedTuple):
     """`top5` is None for five classes or fewer."""
 
     top1: float
@@ -67,13 +67,13 @@ class Scores(NamedTuple):
     confusion: Confusion
 
 
-def score(answers: np.ndarray, classes: Sequence[str]) -> Scores:
+def score(answers: np.ndarray, classes: Sequence[str]) -> Accuracy:
     """Score a row for each image: its label, the prediction, and 1 if the label is in the best `TOP_K`."""
     labels, predicted, in_top5 = answers.T
     cells, counts = np.unique(answers[:, :2], axis=0, return_counts=True)
     confusion = Confusion(classes, np.column_stack([cells, counts]).tolist())
     top5 = float(in_top5.mean()) if len(classes) > TOP_K else None
-    return Scores(float((labels == predicted).mean()), top5, len(labels), confusion)
+    return Accuracy(float((labels == predicted).mean()), top5, len(labels), confusion)
 
 
 def recorded_confusions(

@@ -38,7 +38,7 @@ class TaskSwitcher(nn.Sequential):
     @torch.no_grad()
     def select(self, task: str) -> "TaskSwitcher":
         """Become the network of `task`. Returns itself."""
-        record = self._contents.tasks[self._contents.number(task) - 1]
+        record = self._contents.task(task)
         backbone, head = self.get_submodule("backbone"), self.get_submodule("head")
         with _SELECTING:
             if self._whole and task == self.task:

@@ -53,7 +53,7 @@ class TaskNetworks:
 
     def task(self, name: str) -> TaskRecord:
         """The head, seal, recorded results and other records of a task."""
-        return self.contents.tasks[self.number(name) - 1]
+        return self.contents.task(name)
 
     def number(self, name: str) -> int:
         """The task's number in the owner maps, from 1."""

@@ -11,14 +11,13 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from packlight.adapters import ADAPTERS
 from packlight.errors import BrokenSealError, PacklightError, listing, require
 from packlight.files import mode_for_copies, user_path, write_atomically
 from packlight.networks.backbones import BackboneSpec
-from packlight.networks.classifier import Preprocess
 from packlight.networks.state import State
+from packlight.pack.migration import inline_tasks, oldest_format, with_base_seal
 from packlight.pack.records import PARTS, Contents, TaskRecord
-from packlight.pack.seal import reseal_on_base, verify_base, verify_chain
+from packlight.pack.seal import verify_base, verify_chain
 from packlight.pack.stored import HEAD, Source, Span, StoredTask, encoded
 from packlight.packnet.bits import from_bit_planes, to_bit_planes
 from packlight.packnet.ownership import FREE, MAX_TASKS, total_by_owner, uniform_owners
@@ -40,7 +39,7 @@ def save_pack(contents: Contents, path: Path) -> None:
     tasks = [encoded(task) for task in contents.tasks]
     manifest = json.dumps(
         {
-            "format_version": _oldest_format(contents),
+            "format_version": oldest_format(contents),
             "backbone": contents.spec.to_dict(),
             "base": contents.base,
             "base_seal": contents.base_seal,
@@ -79,14 +78,6 @@ def save_pack(contents: Contents, path: Path) -> None:
     write_atomically(path, chunks(), contents.mode)
 
 
-def _oldest_format(contents: Contents) -> int:
-    """So that a pack which needs nothing newer opens in earlier releases too."""
-    ways = [task.preprocess for task in contents.tasks]
-    if any(way.follow_metadata for way in ways):
-        return 5
-    return 4 if any(way.interpolation != "bilinear" or way.torchvision_crop for way in ways) else 3
-
-
 def _backbone_tensors(contents: Contents) -> tuple[State, list[int]]:
     tensors, count = {f"shared/{key}": tensor for key, tensor in contents.shared.items()}, len(contents.tasks)
     # A task still in training is left out, and its weights are free.
@@ -106,12 +97,12 @@ def read_pack(path: str | os.PathLike[str], keep_open: bool = True) -> Contents:
     """
     file = user_path(path)
     try:
-        contents, version = _read(file, keep_open)
+        contents = with_base_seal(_read(file, keep_open))
         contents.mode = mode_for_copies(file)
-        if version < 3 or not contents.base:
-            verify_chain(contents)
-        else:
+        if contents.base:
             verify_base(contents)
+        else:
+            verify_chain(contents)
     except OSError as error:
         hint = " A run's pack is the pack.safetensors inside it." if file.is_dir() else ""
         raise PacklightError(f"cannot read the pack {file}: {error.strerror or error}.{hint}") from None
@@ -121,7 +112,7 @@ def read_pack(path: str | os.PathLike[str], keep_open: bool = True) -> Contents:
         ) from None
     except _MALFORMED as error:
         raise PacklightError(f"{file} is damaged or is not a pack: {error}") from None
-    return reseal_on_base(contents) if contents.base and version < 3 else contents
+    return contents
 
 
 def is_pack(path: Path) -> bool:
@@ -162,39 +153,34 @@ def _spans(header: dict[str, Any], start: int, size: int) -> dict[str, Span]:
     return spans
 
 
-def _read(path: Path, keep_open: bool) -> tuple[Contents, int]:
+def _read(path: Path, keep_open: bool) -> Contents:
     source = Source(path, keep_open)
     header, start = _header(source)
     spans = _spans(header, start, source.size())
     manifest, groups = _manifest_and_tensors(source, header, spans)
-    version, base, entries = manifest["format_version"], manifest.get("base", False), manifest["tasks"]
+    base, entries = manifest.get("base", False), manifest["tasks"]
     if (
         not entries
         or (len(entries) > MAX_TASKS and not base)
         or max(manifest["owner_codes"], default=0) > len(entries)
     ):
         raise ValueError("its tasks and owners disagree")
-    weights, base_seal = (
-        {key: groups["weights"][key] for key in manifest["layers"]},
-        manifest.get("base_seal", ""),
-    )
+    weights = {key: groups["weights"][key] for key in manifest["layers"]}
+    base_seal = manifest.get("base_seal", "")
     owners = uniform_owners(weights, FREE)
     for key, weight in () if base else weights.items():
         owners[key] = from_bit_planes(groups["owners"][key], manifest["owner_codes"], weight.shape)
-    if version < 3:
-        tasks = [_format_2_task(entry, number, groups) for number, entry in enumerate(entries, start=1)]
-    else:
-        tasks = _stored_tasks(entries, source, spans, base_seal)
-        if not base or (keep_open and len(tasks) == 1):
-            tasks = [task.loaded() for task in tasks]
+    tasks = inline_tasks(manifest, groups) or _stored_tasks(entries, source, spans, base_seal)
+    if not base or (keep_open and len(tasks) == 1):
+        tasks = [task.loaded() for task in tasks]
     spec, shared = BackboneSpec(**manifest["backbone"]), groups.get("shared", {})
-    return Contents(spec, weights, owners, shared, tasks, base, base_seal), version
+    return Contents(spec, weights, owners, shared, tasks, base, base_seal)
 
 
 def _manifest_and_tensors(
     source: Source, header: dict[str, Any], spans: dict[str, Span]
 ) -> tuple[dict[str, Any], dict[str, State]]:
-    """The manifest, and by their prefix all tensors but the parts of format 3's tasks."""
+    """The manifest, and by their prefix all tensors but the tasks' stored parts."""
     path, text = source.path, (header.get("__metadata__") or {}).get("packlight", "")
     require(text, f"{path} is a safetensors file, but not a pack: it has no packlight manifest.")
     manifest = json.loads(text)
@@ -229,12 +215,6 @@ def _stored_tasks(
         own = {part: spans[f"task{number}/{part}"] for part in entry["parts"]}
         tasks.append(StoredTask(entry, source, own, base_seal))
     return tasks
-
-
-def _format_2_task(entry: dict[str, Any], number: int, groups: dict[str, State]) -> TaskRecord:
-    parts = {part: groups.get(f"{part}{number}", {}) for part in ADAPTERS}
-    described = (entry["name"], entry["classes"], Preprocess.from_dict(entry["preprocess"]))
-    return TaskRecord(*described, groups[f"head{number}"], parts, entry["seal"], entry["results"])
 
 
 def _checksum(manifest: str) -> Tensor:

@@ -11,17 +11,9 @@ from packlight.adapters import Adapter, Gains
 from packlight.errors import BrokenSealError, listing
 from packlight.networks.backbones import BackboneSpec
 from packlight.networks.state import State, assign, snapshot, state_of
+from packlight.pack.migration import with_base_seal
 from packlight.pack.records import Contents, TaskRecord
-from packlight.pack.seal import (
-    backbone_seal,
-    chained,
-    compute_seals,
-    reseal_on_base,
-    seal_on_base,
-    verify_base,
-    verify_chain,
-    verify_seals,
-)
+from packlight.pack.seal import backbone_seal, chained, compute_seals, seal_on_base, verify_base, verify_seals
 from packlight.packnet.masks import WeightMasks
 from packlight.packnet.ownership import FREE, prunable_weights, uniform_owners
 from packlight.packnet.pruning import pruned_count, smallest
@@ -85,9 +77,6 @@ class Ledger:
         """Boolean maps of the weights that the current task runs on but may not train."""
         return {key: owners != self.current for key, owners in self.owners.items()}
 
-    def set_owners(self, owners: State) -> None:
-        self.owners = snapshot(owners)
-
     @torch.no_grad()
     def prune(self, ratio: float) -> None:
         """Zero and free the current task's smallest weights, until `ratio` of each layer's share is free."""
@@ -138,12 +127,10 @@ class Ledger:
 
     def verify_all(self) -> None:
         """Check every task, as after loading a checkpoint."""
-        if self.base and not self._base_seal:  # The checkpoint is of format 2.
-            verify_chain(self.contents())
-            resealed = reseal_on_base(self.contents())
-            self.tasks, self._base_seal = resealed.tasks, resealed.base_seal
-        elif self.base or self.tasks:
-            verify_seals(self.contents())
+        if self.base or self.tasks:
+            contents = with_base_seal(self.contents())
+            verify_seals(contents)
+            self.tasks, self._base_seal = contents.tasks, contents.base_seal
 
     def contents(self) -> Contents:
         """The pack as it stands. On the CPU its weights are the live ones, not copies."""

@@ -77,10 +77,8 @@ class TaskRecord:
     def from_dict(cls, fields: dict[str, Any]) -> "TaskRecord":
         parts = {part: fields[name] for part, name in PARTS.items() if name in fields}
         preprocess = Preprocess.from_dict(fields["preprocess"])
-        name, classes, head, seal, results = (
-            fields[k] for k in ("name", "classes", "head", "seal", "results")
-        )
-        return cls(name, classes, preprocess, head, parts, seal, results, fields.get("resealed", ""))
+        plain = {key: fields[key] for key in ("name", "classes", "head", "seal", "results")}
+        return cls(**plain, preprocess=preprocess, parts=parts, resealed=fields.get("resealed", ""))
 
 
 @dataclass
@@ -112,6 +110,9 @@ class Contents:
                 return number
         names = listing((task.name for task in self.tasks), 50)
         raise PacklightError(f"the pack has no task {name!r}. It has {names}.")
+
+    def task(self, name: str) -> TaskRecord:
+        return self.tasks[self.number(name) - 1]
 
     def seen_by(self, name: str, keys: Iterable[str] | None = None) -> State:
         """The backbone's tensors, or these of them, as a task sees them. Everything that runs one asks here.

@@ -48,13 +48,6 @@ def verify_base(contents: Contents) -> None:
         raise _broken(contents.tasks[0]) if contents.tasks else BrokenSealError("the base has changed.")
 
 
-def reseal_on_base(contents: Contents) -> Contents:
-    """From format 2, where tasks on a base were chained too."""
-    base_seal = backbone_seal(contents)
-    tasks = [replace(task, resealed=seal_on_base(task, base_seal)) for task in contents.tasks]
-    return replace(contents, tasks=tasks, base_seal=base_seal)
-
-
 def compute_seals(contents: Contents) -> list[str]:
     """The chain of a shared-out pack. Each seal covers the one before, whose weights its task runs on."""
     owned = {key: _digests_by_owner(weight, contents.owners[key]) for key, weight in contents.weights.items()}

@@ -74,7 +74,7 @@ class StoredTask(TaskRecord):
         self.name, self.classes, self.results = entry["name"], entry["classes"], entry["results"]
         self.preprocess = Preprocess.from_dict(entry["preprocess"])
         self.seal, self.resealed = entry["seal"], entry.get("resealed", "")
-        self._source, self._spans, self._base_seal = source, spans, base_seal
+        self._source, self.spans, self._base_seal = source, spans, base_seal
 
     @property
     def head(self) -> State:  # type: ignore[override]
@@ -85,21 +85,18 @@ class StoredTask(TaskRecord):
         return self.loaded().parts
 
     def loaded(self) -> TaskRecord:
-        return self._read()[0]
+        return self.read()[0]
 
     def renamed(self, name: str) -> TaskRecord:
         twin = StoredTask.__new__(StoredTask)
         vars(twin).update(vars(self), name=name, results=copy.deepcopy(self.results))
         return twin
 
-    def encoded(self) -> tuple[dict[str, int], Callable[[], dict[str, bytes]]]:
-        """The size of each part, and what gives their bytes."""
-        return {part: size for part, (_, size) in self._spans.items()}, lambda: self._read()[1]
-
-    def _read(self) -> tuple[TaskRecord, dict[str, bytes]]:
+    def read(self) -> tuple[TaskRecord, dict[str, bytes]]:
+        """Return the checked record, and the bytes of each of its parts."""
         path = self._source.path
         try:
-            content = {part: self._source.read(span) for part, span in self._spans.items()}
+            content = {part: self._source.read(span) for part, span in self.spans.items()}
             parts = {part: load(own) for part, own in content.items()}
             fields = (self.name, self.classes, self.preprocess, parts.pop(HEAD), parts)
             record = TaskRecord(*fields, self.seal, self.results, self.resealed)
@@ -122,7 +119,7 @@ class StoredTask(TaskRecord):
 def encoded(task: TaskRecord) -> tuple[dict[str, int], Callable[[], dict[str, bytes]]]:
     """The size of each of a task's parts as a safetensors file, and what gives those files."""
     if isinstance(task, StoredTask):
-        return task.encoded()
+        return {part: size for part, (_, size) in task.spans.items()}, lambda: task.read()[1]
     parts = {HEAD: task.head, **task.stored_parts()}
     content = {part: save({key: t.contiguous() for key, t in own.items()}) for part, own in parts.items()}
     return {part: len(own) for part, own in content.items()}, lambda: content

@@ -18,14 +18,9 @@ def as_text(evaluation: Evaluation) -> str:
     """The totals, the classes, their confusion and the mistakes."""
     confusion = evaluation.confusion
     top5 = "" if evaluation.top5 is None else f", top-5 {evaluation.top5:.1%}"
-    known, tasks = (
-        "" if evaluation.known is None else f", {evaluation.known:.1%} of them known",
-        [*evaluation.tasks.items()],
-    )
-    header, scores = (
-        ["class", "precision", "recall", "images", "predictions"],
-        by_class.scores_table(confusion),
-    )
+    known = "" if evaluation.known is None else f", {evaluation.known:.1%} of them known"
+    tasks, scores = [*evaluation.tasks.items()], by_class.scores_table(confusion)
+    header = ["class", "precision", "recall", "images", "predictions"]
     parts = [
         f"top-1 {evaluation.top1:.1%}{top5}, calibration error {evaluation.ece:.1%}, "
         f"{evaluation.samples:,} images{known}",

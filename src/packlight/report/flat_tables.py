@@ -3,8 +3,8 @@
 from typing import Any
 
 from packlight.inference.scores import ClassScore, recorded_confusions
+from packlight.results.record import LARGEST_MATRIX
 
-LARGEST_MATRIX = 255  # The most tasks for which a run records every task after every task.
 _MOST_CELLS = 10_000  # The rows of a table that W&B keeps with a run.
 
 Table = tuple[list[str], list[list[Any]]]

@@ -1,7 +1,6 @@
 """Runs read back from their folders, and grouped by what they share but the seed."""
 
 import csv
-import json
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -16,7 +15,7 @@ from packlight.errors import PacklightError, listing, require
 from packlight.files import user_path
 from packlight.inference.scores import Confusion, recorded_confusions
 from packlight.results import grouping, run_files
-from packlight.results.record import RESULTS_VERSION
+from packlight.results.migration import migrated, read_results
 from packlight.results.settings import UNDESCRIBED, settings_of
 from packlight.yaml_text import parse_yaml
 
@@ -131,14 +130,12 @@ def _run_folders(path: Path) -> list[Path]:
 
 def _read(folder: Path, name: str) -> Run:
     config = _config(folder / run_files.CONFIG)
-    model = config.get("model", {})
-    started = {
-        "method": model.get("class_path", "unknown").rpartition(".")[2],
-        "finished": False,
-        "tasks": {},
-    }
-    results = _results(folder / run_files.RESULTS, "finished") or started
-    tested = _results(folder / run_files.EVALUATION_RESULTS["test"], "epochs_done")
+    if results := read_results(folder / run_files.RESULTS, "finished"):
+        results = migrated(results, config)
+    else:
+        method = config.get("model", {}).get("class_path", "unknown").rpartition(".")[2]
+        results = {"method": method, "finished": False, "tasks": {}}
+    tested = read_results(folder / run_files.EVALUATION_RESULTS["test"], "epochs_done")
     is_current = tested and results["finished"] and tested["epochs_done"] == results["epochs"]["done"]
     settings = settings_of(config, results, _first_epoch(folder / run_files.METRICS), name)
     if UNDESCRIBED in settings:
@@ -163,18 +160,3 @@ def _config(path: Path) -> dict[str, Any]:
         if isinstance(config := parse_yaml(path.read_bytes(), path) if path.exists() else {}, dict):
             return config
     raise PacklightError(f"{path} is damaged. Mend it, or move it away.")
-
-
-def _results(path: Path, key: str) -> dict[str, Any] | None:
-    if not path.exists():
-        return None
-    try:
-        results = json.loads(path.read_bytes())
-        version, _, _ = results["format_version"], results["tasks"], results[key]
-    except (ValueError, LookupError, TypeError):
-        raise PacklightError(f"{path} is damaged, or is not a file that packlight wrote.") from None
-    require(
-        version <= RESULTS_VERSION,
-        f"{path} has format {version}, and this packlight reads up to {RESULTS_VERSION}. Upgrade packlight.",
-    )
-    return results

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import pandas as pd
 
 from packlight.report import by_class
-from packlight.report.flat_tables import LARGEST_MATRIX, mistaken_tasks
+from packlight.report.flat_tables import mistaken_tasks
 from packlight.report.runs import Run, by_label, told_apart
 from packlight.results import grouping
+from packlight.results.record import LARGEST_MATRIX
 
 log = logging.getLogger(__name__)
 

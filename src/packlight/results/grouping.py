@@ -1,24 +1,22 @@
 """Which runs differ in nothing but their seed, and a label for each such group that no other has."""
 
 import json
-import operator
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from packlight.results.settings import (
-    CLASSES,
     DATA_FACTS,
     FINGERPRINTS,
     FINISHED,
     FIRST_EPOCH,
+    HAS_CONFIG,
     METHOD,
-    MODEL_DEFAULTS,
-    RESOLVED,
-    SOURCES,
+    PLAN,
+    RELEASE,
     UNDESCRIBED,
     Settings,
-    known_sections,
+    agrees,
 )
 
 _LONGEST_VALUE = 120
@@ -26,83 +24,75 @@ _LONGEST_VALUE = 120
 
 def labels(runs: Sequence[Settings]) -> list[str]:
     """For each run, its method and what sets it apart. Finished runs share a label only if they are alike."""
-    comparable, groups, places = _comparable(runs), list[Settings](), {}
-    # An unfinished run knows less of itself and enters no mean, so it joins any group that it may belong to.
-    for index in sorted(range(len(runs)), key=lambda i: 0 if runs[i][FINISHED] else 1 / len(comparable[i])):
-        own, same = comparable[index], operator.eq if runs[index][FINISHED] else _may_match
-        places[index] = next((n for n, group in enumerate(groups) if same(own, group)), len(groups))
-        groups += [own] * (places[index] == len(groups))
-    names = _unique([_describe(group, groups) for group in groups])
-    return [names[places[index]] for index in range(len(runs))]
+    groups = _groups(runs)
+    leaders = [runs[group[0]] for group in groups]
+    names = _unique([_describe(leader, leaders) for leader in leaders])
+    by_index = {index: name for group, name in zip(groups, names, strict=True) for index in group}
+    return [by_index[index] for index in range(len(runs))]
 
 
 def agree_but_for(runs: Sequence[Settings], setting: str) -> bool:
     """Whether these finished runs are alike in all but one setting, and what follows from it."""
-    comparable = _comparable(runs)
-    rest = _distinct({**own, setting: None, FIRST_EPOCH: None} for own in comparable)
-    return len(rest) <= 1 and len(_distinct(comparable)) == len(_distinct(c.get(setting) for c in comparable))
+    rest = [{key: own for key, own in run.items() if key not in (setting, PLAN, FIRST_EPOCH)} for run in runs]
+    return len(_groups(rest)) <= 1 and len(_groups(runs)) <= len(_distinct(run.get(setting) for run in runs))
 
 
-def _comparable(runs: Sequence[Settings]) -> list[Settings]:
-    """The settings with defaults for absent keys, and with the best account of each run's images."""
-    completed, keys = [], defaultdict[object, set[str]](set)
-    for run in runs:
-        keys[run[METHOD], known_sections(run)] |= {key for key in run if not key.startswith("_")}
-    for run in runs:
-        own = {key: value for key, value in run.items() if key != FINISHED}
-        if UNDESCRIBED not in run:
-            absent = keys[run[METHOD], known_sections(run)] - own.keys()
-            own |= {k: MODEL_DEFAULTS.get(k) for k in sorted(absent) if run[FINISHED] or k not in RESOLVED}
-        if FINGERPRINTS not in own and len(found := _fingerprints_like(run, runs)) == 1:
-            own[FINGERPRINTS] = found[0]
-        if FINGERPRINTS in own:  # They stay the same when the images move.
-            own.pop(SOURCES, None)
-        completed.append(own)
-    return completed
+def _groups(runs: Sequence[Settings]) -> list[list[int]]:
+    """Return the indices of like runs. Each group starts with the run that is best known and says least."""
 
+    def rank(index: int) -> tuple[bool, bool, bool, int]:
+        run = runs[index]
+        given = sum(value is not None for value in run.values())
+        return not run[FINISHED], PLAN not in run, FINGERPRINTS not in run, given if run[FINISHED] else -given
 
-def _fingerprints_like(run: Settings, runs: Sequence[Settings]) -> list[Any]:
-    """Those of the runs whose config names the same images."""
-    named = {key: run[key] for key in (SOURCES, CLASSES) if key in run}
-    return _distinct(
-        other[FINGERPRINTS]
-        for other in runs
-        if SOURCES in run and FINGERPRINTS in other and all(other.get(k) == v for k, v in named.items())
-    )
-
-
-def _may_match(run: Settings, group: Settings) -> bool:
-    return all(group.get(key, value) == value for key, value in run.items())
+    groups: list[list[int]] = []
+    for index in sorted(range(len(runs)), key=rank):
+        run = runs[index]
+        fitting = [group for group in groups if any(agrees(run, runs[other]) for other in group)]
+        # A run whose files leave open which group it belongs to joins none, unless it enters no mean.
+        if len(fitting) > 1 and run[FINISHED]:
+            fitting = [group for group in fitting if agrees(runs[group[0]], run)]
+        if fitting:
+            fitting[0].append(index)
+        else:
+            groups.append([index])
+    return sorted(groups, key=min)
 
 
 def _describe(group: Settings, groups: list[Settings]) -> str:
     parts, kin = [group[METHOD]], [other for other in groups if other[METHOD] == group[METHOD]]
     for key, value in group.items():
-        values = _distinct(other[key] for other in groups if key in other)
-        if key == "class_path":  # It tells apart two classes of one name.
-            values = _distinct(other.get(key) for other in kin)
-        if not key.startswith("_") and len(values) > 1:
+        if key.startswith("_") or value is None:
+            continue
+        # A setting that only this method has tells apart only its runs, as a class path does namesakes.
+        peers = kin if key == "class_path" else [other for other in groups if key in other]
+        lacking = [None for other in kin if key not in other and other[FINISHED] and all(other[HAS_CONFIG])]
+        if len(values := _distinct([*(other.get(key) for other in peers), *lacking])) > 1:
             shown = _shown(key, value)
             is_short = len(shown) <= _LONGEST_VALUE or isinstance(value, str)
             parts.append(f"{key} {shown}" if is_short else f"{key} #{values.index(value) + 1}")
     if UNDESCRIBED in group:
         return ", ".join(parts + [f"run {group[UNDESCRIBED]}"] * (len(kin) > 1))
-    # `order` names the tasks, so a number is needed only where the same names stand for other images.
-    tasks = set(group.get("order") or ())
-    named_alike = (g for g in groups if UNDESCRIBED not in g and set(g.get("order") or ()) == tasks)
-    if len(kinds := _distinct(map(_data, named_alike))) > 1:
-        parts.append(f"data #{kinds.index(_data(group)) + 1}")
-    if not all(known_sections(group)) and any(all(known_sections(other)) for other in kin):
+    if number := _data_number(group, groups):
+        parts.append(f"data #{number}")
+    if any(other.get(RELEASE) != group.get(RELEASE) for other in groups) and RELEASE in group:
+        parts.append(group[RELEASE])
+    if not all(group[HAS_CONFIG]) and any(all(other[HAS_CONFIG]) for other in kin):
         parts.append("no config")
     return ", ".join(parts)
 
 
-def _data(group: Settings) -> list[Any]:
-    return [group.get(key) or None for key in DATA_FACTS]
+def _data_number(group: Settings, groups: list[Settings]) -> int | None:
+    """`order` names the tasks, so a number is needed only where the same names stand for other images."""
+    tasks = set(group.get("order") or ())
+    named_alike = [g for g in groups if UNDESCRIBED not in g and set(g.get("order") or ()) == tasks]
+    kinds = _groups([{key: g[key] for key in (*DATA_FACTS, FINISHED) if key in g} for g in named_alike])
+    place = named_alike.index(group)
+    return next(n for n, kind in enumerate(kinds, start=1) if place in kind) if len(kinds) > 1 else None
 
 
 def _shown(key: str, value: Any) -> str:
-    if key == "order" and value:
+    if key == "order":
         return " ".join(map(str, value))
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 

@@ -11,7 +11,7 @@ RESULTS_VERSION = 2
 _BY_TASK = ("tasks", "matrix", "confusion")
 # A task's scores when the pack must find it. They depend on the other tasks, so they are not stored with it.
 WITHOUT_TASK = ("top1_without_task", "samples_without_task", "mistaken_for")
-_MOST_FILLED = 255  # With more rows, the accuracy matrix holds only what was measured.
+LARGEST_MATRIX = 255  # With more tasks, the accuracy matrix holds only what was measured.
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Record:
 
     def accuracy_matrix(self) -> dict[str, dict[str, float]]:
         """Each task's top-1 after each task. A sealed one that was not measured again keeps its score."""
-        if len(self.matrix) > _MOST_FILLED:
+        if len(self.matrix) > LARGEST_MATRIX:
             return self.matrix
         return dict(zip(self.matrix, accumulate(self.matrix.values(), or_), strict=True))
 

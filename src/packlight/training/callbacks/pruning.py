@@ -71,7 +71,7 @@ class Pruning(Part):
 
         def prune(ratio: float) -> None:
             assign(ledger.backbone, state)
-            ledger.set_owners(owners)
+            ledger.owners = snapshot(owners)
             if ratio > results["prune_ratio"]:
                 ledger.prune(ratio)
                 self._recalibrate(phase)  # Stale statistics would spend the budget.

@@ -151,10 +151,6 @@ class ResultFiles(Part):
             **self._findings(),
         }
 
-    @property
-    def _writes(self) -> bool:
-        return writes_files(self.trainer)
-
     def _path(self, name: str) -> Path:
         return Path(self.trainer.default_root_dir, name)
 
@@ -177,11 +173,11 @@ class ResultFiles(Part):
                 record.masked[task.name] = masked
         packs, record.base = len(self._pack_paths()), contents.base
         record.layer_sizes = {key: packs * sum(counts) for key, counts in layers.items()}
-        if self._writes:
+        if writes_files(self.trainer):
             save_pack(contents, self._path(self._pack_file(finished)))
 
     def _write_results(self) -> None:
-        if self._writes:
+        if writes_files(self.trainer):
             run_files.write_metrics(self._path(run_files.METRICS), self._record.epochs)
             run_files.write_results(self._path(run_files.RESULTS), self.results())
 
