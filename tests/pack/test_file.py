@@ -163,7 +163,7 @@ def test_tensors_of_every_dtype_are_read_as_safetensors_reads_them():
         for shape in [(), (0, 2), (3, 2)]
     }
     changed = Path(rewritten(lambda tensors, _: tensors.update(extra)))
-    theirs, ours = load_file(changed), file._read(changed, keep_open=False)[0].shared
+    theirs, ours = load_file(changed), file._read(changed, keep_open=False).shared
     for name in extra:
         own = ours[name.removeprefix("shared/")]
         assert (own.dtype, own.tolist()) == (theirs[name].dtype, theirs[name].tolist())

@@ -246,3 +246,10 @@ def test_a_default_that_is_spelled_out_changes_no_row():
     fit("runs/b", asked)
     fit("runs/c", {**asked, "model.lr": 0.01})
     assert labels() == ["PackNetTask", "PackNetTask", "PackNetTask, lr 0.01"]
+
+
+def test_a_label_leaves_out_what_follows_from_the_backbone(digits_run):
+    assert labels(digits_run, fit("base", ON_A_BASE)) == [
+        "PackNetTask, retrain_epochs 1, backbone convnet",
+        "PackNetTask, backbone support.published_net",
+    ]

@@ -20,6 +20,8 @@ from packlight.results.settings import (
 )
 
 _LONGEST_VALUE = 120
+# These mostly follow from the backbone, so a label names them only where runs on one backbone differ.
+_BY_BACKBONE = ("backbone_args", "pretrained", "base", "norm", "optimizer", "schedule", "label_smoothing")
 
 
 def labels(runs: Sequence[Settings]) -> list[str]:
@@ -64,10 +66,7 @@ def _describe(group: Settings, groups: list[Settings]) -> str:
     for key, value in group.items():
         if key.startswith("_") or value is None:
             continue
-        # A setting that only this method has tells apart only its runs, as a class path does namesakes.
-        peers = kin if key == "class_path" else [other for other in groups if key in other]
-        lacking = [None for other in kin if key not in other and other[FINISHED] and all(other[HAS_CONFIG])]
-        if len(values := _distinct([*(other.get(key) for other in peers), *lacking])) > 1:
+        if len(values := _distinct(other.get(key) for other in groups if _is_peer(other, group, key))) > 1:
             shown = _shown(key, value)
             is_short = len(shown) <= _LONGEST_VALUE or isinstance(value, str)
             parts.append(f"{key} {shown}" if is_short else f"{key} #{values.index(value) + 1}")
@@ -80,6 +79,16 @@ def _describe(group: Settings, groups: list[Settings]) -> str:
     if not all(group[HAS_CONFIG]) and any(all(other[HAS_CONFIG]) for other in kin):
         parts.append("no config")
     return ", ".join(parts)
+
+
+def _is_peer(other: Settings, group: Settings, key: str) -> bool:
+    """Whether another value of this setting in `other` is a reason to name it in the label of `group`."""
+    is_kin = other[METHOD] == group[METHOD]
+    if key == "class_path":  # It tells apart two classes of one name.
+        return is_kin
+    if key in _BY_BACKBONE and other.get("backbone") != group.get("backbone"):
+        return False
+    return key in other or (is_kin and other[FINISHED] and all(other[HAS_CONFIG]))
 
 
 def _data_number(group: Settings, groups: list[Settings]) -> int | None:
