@@ -9,7 +9,8 @@ from onnxruntime import InferenceSession
 from tabulate import tabulate
 
 from packlight import load_pack
-from packlight.data.labelled import read_labelled
+from packlight.data.labelled import read_splits
+from packlight.data.layouts.reading import Choices
 from packlight.images.augment import as_batch
 from packlight.images.decoding import square_pixels
 from packlight.images.listing import images_in
@@ -21,7 +22,7 @@ def measure(pack: Pack, task: str, root: Path, scratch: Path) -> list[float]:
     files = [scratch / "float.onnx", scratch / "int8.onnx"]
     export_task(pack, task, files[0])
     small = export_int8(pack, task, files[1], images_in(root / "spare"))
-    labels = read_labelled(root, pack.classes(task), "test").labels
+    labels = read_splits(root, pack.classes(task), Choices())[0]["test"]
     way = pack.preprocess(task)
     images = as_batch([square_pixels(path, way) for path in labels], way.size).numpy()
     truth = [pack.classes(task).index(name) for name in labels.values()]
