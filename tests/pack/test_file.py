@@ -163,7 +163,7 @@ def test_tensors_of_every_dtype_are_read_as_safetensors_reads_them():
         for shape in [(), (0, 2), (3, 2)]
     }
     changed = Path(rewritten(lambda tensors, _: tensors.update(extra)))
-    theirs, ours = load_file(changed), file._read(changed, keep_open=False)[0].shared
+    theirs, ours = load_file(changed), file._read(changed, keep_open=False).shared
     for name in extra:
         own = ours[name.removeprefix("shared/")]
         assert (own.dtype, own.tolist()) == (theirs[name].dtype, theirs[name].tolist())
@@ -207,7 +207,7 @@ def test_foreign_and_newer_files_are_named_as_such(capsys, monkeypatch, digits_r
     Path("empty").touch()
     Path("huge").write_bytes((65 << 20).to_bytes(8, "little") + b"{")
     with monkeypatch.context() as patch:
-        patch.setattr(file, "_oldest_format", lambda _: file.FORMAT_VERSION + 1)
+        patch.setattr(file, "oldest_format", lambda _: file.FORMAT_VERSION + 1)
         random_pack("newer")
     causes = {
         "foreign.safetensors": "not a pack",
