@@ -1,11 +1,18 @@
 import gc
+import io
 import os
 import signal
 import sys
+from contextlib import redirect_stderr, redirect_stdout
+from types import SimpleNamespace
 
 import pytest
 import torch
 from support import fit
+
+from packlight.cli.main import main
+from packlight.runs import job
+from packlight.runs.placement import Placement
 
 torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A run in the background starts with it ignored.
@@ -29,6 +36,27 @@ def isolated(tmp_path, monkeypatch):
 def digits_run(tmp_path_factory):
     """A finished run of three small digit tasks. Tests must not change it."""
     return fit(tmp_path_factory.mktemp("shared") / "run")
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """Jobs and their fits run in this process, one as soon as it is submitted. Lists their arguments."""
+    commands = []
+
+    def launch(args, variables, folder, log):
+        commands.append(args)
+        with redirect_stdout(io.StringIO()) as printed, redirect_stderr(printed):
+            status = main(args[3:])
+        log.write(printed.getvalue().encode(errors="backslashreplace"))
+        return SimpleNamespace(wait=lambda *_: status, terminate=lambda: None, kill=lambda: None)
+
+    def submit(function):
+        outcome = function()
+        return SimpleNamespace(job_id="1", done=lambda: True, result=lambda: outcome, wait=lambda: None)
+
+    monkeypatch.setattr(job, "launch", launch)
+    monkeypatch.setattr(Placement, "executor", lambda *_: SimpleNamespace(submit=submit))
+    return commands
 
 
 def pytest_collection_finish():

@@ -1,11 +1,8 @@
-import io
 import os
 import signal
 import subprocess
 import time
-from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
-from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -27,9 +24,8 @@ from support import (
     write_images,
 )
 
-from packlight.cli.main import main
 from packlight.report.runs import load_runs
-from packlight.runs import job, slurm
+from packlight.runs import slurm
 from packlight.runs.placement import Placement
 
 JOBS = {**ON_A_BASE, "jobs": 2}
@@ -40,27 +36,6 @@ TRAINER = {"accelerator": "auto", "devices": "auto", "num_nodes": 1}
 @pytest.fixture(scope="module")
 def in_sequence(tmp_path_factory):
     return fit(tmp_path_factory.mktemp("sequence") / "run", ON_A_BASE)
-
-
-@pytest.fixture
-def launched(monkeypatch):
-    """Jobs and their fits run in this process, one as soon as it is submitted. Lists their arguments."""
-    commands = []
-
-    def launch(args, variables, folder, log):
-        commands.append(args)
-        with redirect_stdout(io.StringIO()) as printed, redirect_stderr(printed):
-            status = main(args[3:])
-        log.write(printed.getvalue().encode(errors="backslashreplace"))
-        return SimpleNamespace(wait=lambda *_: status, terminate=lambda: None, kill=lambda: None)
-
-    def submit(function):
-        outcome = function()
-        return SimpleNamespace(job_id="1", done=lambda: True, result=lambda: outcome, wait=lambda: None)
-
-    monkeypatch.setattr(job, "launch", launch)
-    monkeypatch.setattr(Placement, "executor", lambda *_: SimpleNamespace(submit=submit))
-    return commands
 
 
 def jobs_of(commands):

@@ -15,15 +15,14 @@ from packlight.inference.amending import with_classes, with_statistics
 from packlight.inference.task_networks import usable_device
 
 
-def calibrate(options: Namespace) -> int:
+def calibrate(options: Namespace) -> None:
     (pack, task), device = pack_and_task(options), usable_device(options.device)
     images = _images(options, pack.classes(task))
     with_statistics(pack, task, images, device).save(options.out)
     print(f"Wrote {options.out}, in which task {task!r} has statistics", file=sys.stderr)
-    return 0
 
 
-def add_class(options: Namespace) -> int:
+def add_class(options: Namespace) -> None:
     (pack, task), device = pack_and_task(options), usable_device(options.device)
     images, old = _images(options, None), set(map(composed, pack.classes(task)))
     taken = [name for name in images if name in old]
@@ -34,7 +33,6 @@ def add_class(options: Namespace) -> int:
     )
     with_classes(pack, task, images, device).save(options.out)
     print(f"Wrote {options.out}, in which task {task!r} also has {listing(images)}", file=sys.stderr)
-    return 0
 
 
 def _images(options: Namespace, classes: list[str] | None) -> dict[str, list[str]]:

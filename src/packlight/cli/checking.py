@@ -17,7 +17,7 @@ from packlight.runs.settings import task_entries
 _NAMED = 20  # The most unreadable files that the notes name.
 
 
-def check(options: Namespace) -> int:
+def check(options: Namespace) -> None:
     """Print what is found of each task. One that is refused gives the status 1, and stops no other."""
     tasks, errors = dict[str, Any](), dict[str, str]()
     for name, select in _readers(options).items():
@@ -32,7 +32,6 @@ def check(options: Namespace) -> int:
     elif tasks:
         print(as_text(tasks, most=None), flush=True)
     require(not errors, "\n".join(errors.values()))
-    return 0
 
 
 def _checked(task: Selection) -> dict[str, Any]:
@@ -54,9 +53,10 @@ def _readers(options: Namespace) -> dict[str, Callable[[], list[Selection]]]:
 
 
 def _of_config(args: list[str]) -> dict[str, Callable[[], list[Selection]]]:
-    from packlight.cli.training import data_for
+    from packlight.cli.training import read_flags  # These import Lightning.
+    from packlight.runs.config import Config
 
-    data, readers = data_for(args), dict[str, Callable[[], list[Selection]]]()
+    data, readers = Config(read_flags(args)).build_data(), dict[str, Callable[[], list[Selection]]]()
     try:
         tasks = data.select()
     except (PacklightError, OSError):

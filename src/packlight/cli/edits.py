@@ -8,25 +8,24 @@ from packlight.inference.pack import Pack, open_pack
 from packlight.inference.pack import merge as merge_packs
 
 
-def remove(options: Namespace) -> int:
-    return _save(open_pack(options.pack).without(*options.task), options.out)
+def remove(options: Namespace) -> None:
+    _save(open_pack(options.pack).without(*options.task), options.out)
 
 
-def extract(options: Namespace) -> int:
+def extract(options: Namespace) -> None:
     pack = open_pack(options.pack).only(*options.task)
-    return _save(pack.without_base() if options.without_base else pack, options.out)
+    _save(pack.without_base() if options.without_base else pack, options.out)
 
 
-def rename(options: Namespace) -> int:
-    return _save(open_pack(options.pack).renamed(options.task, options.to), options.out)
+def rename(options: Namespace) -> None:
+    _save(open_pack(options.pack).renamed(options.task, options.to), options.out)
 
 
-def merge(options: Namespace) -> int:
-    return _save(merge_packs(map(open_pack, options.packs), options.replace), options.out)
+def merge(options: Namespace) -> None:
+    _save(merge_packs(map(open_pack, options.packs), options.replace), options.out)
 
 
-def _save(pack: Pack, out: str) -> int:
+def _save(pack: Pack, out: str) -> None:
     pack.save(out)
     held = ", without their base," * pack.contents.lacks_base
     print(f"Wrote {len(pack.tasks)} task(s){held} to {out}: {listing(pack.tasks)}", file=sys.stderr)
-    return 0

@@ -18,7 +18,7 @@ from packlight.report.evaluation_text import as_text
 from packlight.report.text import printable
 
 
-def evaluate(options: Namespace) -> int:
+def evaluate(options: Namespace) -> None:
     """Print the scores of the readable images. The status is 1 if any was left out."""
     require(options.batch_size >= 1, "--batch-size must be 1 or more.")
     if options.html is not None:
@@ -42,7 +42,6 @@ def evaluate(options: Namespace) -> int:
         print(f"Wrote the page to {options.html}", file=sys.stderr)
     failures = len(evaluation.unreadable)
     require(not failures, f"{failures} image(s) could not be read. The others are scored.")
-    return 0
 
 
 def print_notes(notes: list[str]) -> None:

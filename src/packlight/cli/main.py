@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from packlight.errors import PacklightError
 from packlight.runs.messages import shown
@@ -45,9 +46,9 @@ def main(argv: Sequence[str]) -> int:
         if options.fit_args and not (options.command == "study" or getattr(options, "config", None)):
             parser.error(f"unrecognized arguments: {' '.join(options.fit_args)}")
         module = import_module(f"packlight.cli.{_HOMES.get(options.command, 'packs')}")
-        status = getattr(module, options.command.replace("-", "_"))(options)
+        getattr(module, options.command.replace("-", "_"))(options)
         sys.stdout.flush()  # Here, where a full disk or a closed pipe can still be reported.
-        return status
+        return 0
     except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -76,7 +77,7 @@ def _fail(message: str) -> int:
     return 1
 
 
-def _parser(with_paths: bool = True) -> argparse.ArgumentParser:
+def _parser(with_paths: bool) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="packlight",
         description="Pack many image tasks into one network without changing any earlier task.",
@@ -86,8 +87,11 @@ def _parser(with_paths: bool = True) -> argparse.ArgumentParser:
     for name, summary in TRAINING_COMMANDS.items():
         commands.add_parser(name, help=summary)
 
+    def add(name: str, summary: str, **options: Any) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, **options)
+
     def on_a_pack(name: str, summary: str, one_task: bool) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=summary, description=summary)
+        command = add(name, summary)
         command.add_argument("pack", metavar="PACK", help="a run's pack.safetensors")
         if one_task:
             finds = name in ("predict", "evaluate")
@@ -138,7 +142,7 @@ def _parser(with_paths: bool = True) -> argparse.ArgumentParser:
     for command in (predict, evaluate, serve, calibrate, add_class):
         command.add_argument("--device", default="cpu", help="a torch device, such as cuda (default: cpu)")
     summary = "show the layout, classes, counts and faults of some images, without training"
-    check = commands.add_parser("check", help=summary, description=summary, allow_abbrev=False)
+    check = add("check", summary, allow_abbrev=False)
     if with_paths:
         check.add_argument(
             "paths", metavar="PATH", nargs="*", help="a folder, table or archive for each task"
@@ -161,8 +165,7 @@ def _parser(with_paths: bool = True) -> argparse.ArgumentParser:
     rename = on_a_pack("rename", "write a pack in which a task has another name", False)
     rename.add_argument("--task", required=True, metavar="NAME", help="its name now")
     rename.add_argument("--to", required=True, metavar="NAME", help="its new name")
-    summary = "write a pack with the tasks of several packs on one base"
-    merge = commands.add_parser("merge", help=summary, description=summary)
+    merge = add("merge", "write a pack with the tasks of several packs on one base")
     merge.add_argument("packs", metavar="PACK", nargs="+", help="packs, with or without their base")
     merge.add_argument("--replace", action="store_true", help="a later task replaces one of the same name")
     for command in (remove, extract, rename, merge, calibrate, add_class):
@@ -172,17 +175,14 @@ def _parser(with_paths: bool = True) -> argparse.ArgumentParser:
     export = on_a_pack("export", "write one task as a dense network that needs no packlight", True)
     export.add_argument("--out", required=True, metavar="FILE", help="a .safetensors or .onnx file")
     export.add_argument("--int8", metavar="IMAGES", help="quantise the ONNX file on this folder of images")
-    summary = "write one HTML page for one run or many"
-    report = commands.add_parser("report", help=summary, description=summary)
+    report = add("report", "write one HTML page for one run or many")
     report.add_argument("runs", metavar="RUN", nargs="+", help="run folders, or folders that hold runs")
     report.add_argument(
         "--out", default="report.html", metavar="FILE", help="the page (default: report.html)"
     )
-    summary = "compare task orders, pruning ratios or methods over seeds, and report on them"
-    study = commands.add_parser(
+    study = add(
         "study",
-        help=summary,
-        description=summary,
+        "compare task orders, pruning ratios or methods over seeds, and report on them",
         epilog="Other arguments, such as --config, go to each fit. The same command continues a study.",
         allow_abbrev=False,
     )

@@ -19,28 +19,26 @@ from packlight.pack.records import TaskRecord
 from packlight.report.inspection import as_text, describe
 
 
-def inspect(options: Namespace) -> int:
+def inspect(options: Namespace) -> None:
     found = describe(open_pack(options.pack), user_path(options.pack).stat().st_size)
     print(json.dumps(found, indent=2) if options.json else as_text(found))
-    return 0
 
 
-def export(options: Namespace) -> int:
+def export(options: Namespace) -> None:
     pack, task = pack_and_task(options)
     wrote = f"Wrote task {task!r} to {options.out}"
     if not (small := pack.export(task, options.out, options.int8)):
         print(wrote, file=sys.stderr)
-        return 0
+        return
     print(
         f"{wrote}: {len(small.model) / 1e6:.1f} MB, {small.share:.0%} of the float file. "
         f"{small.float_layers} of {small.layers} layers stay in float. It gives the float network's label "
         f"for {small.agreement:.1%} of {small.checked} images that it was not calibrated on.",
         file=sys.stderr,
     )
-    return 0
 
 
-def predict(options: Namespace) -> int:
+def predict(options: Namespace) -> None:
     """Print a JSON line for each readable image. The status is 1 if anything was left out."""
     require(min(options.top_k, options.batch_size) >= 1, "--top-k and --batch-size must be 1 or more.")
     labeller = labeller_for(load_pack(options.pack, options.allow_import), options, options.top_k)
@@ -58,7 +56,6 @@ def predict(options: Namespace) -> int:
         else:
             print(json.dumps(result))
     require(not failures, f"{failures} input(s) could not be read. The others are done.")
-    return 0
 
 
 def labeller_for(pack: Pack, options: Namespace, top_k: int) -> Labeller:

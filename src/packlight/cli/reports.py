@@ -7,10 +7,9 @@ from packlight.report.runs import load_runs
 from packlight.runs.reports import write_report
 
 
-def report(options: Namespace) -> int:
+def report(options: Namespace) -> None:
     check_page_name("--out", options.out)
     print(write_report(load_runs(*options.runs), options.out))
-    return 0
 
 
 def check_page_name(flag: str, name: str) -> None:

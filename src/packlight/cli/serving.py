@@ -15,7 +15,7 @@ from packlight.inference.task_networks import usable_device
 from packlight.runs.hardware import keep_freed_memory
 
 
-def serve(options: Namespace) -> int:
+def serve(options: Namespace) -> None:
     require(
         all(map(find_spec, ("fastapi", "uvicorn", "python_multipart"))),
         "serving needs the extra `serve`: pip install '/path/to/clone[serve]'",
@@ -37,4 +37,3 @@ def serve(options: Namespace) -> int:
     pack = LivePack(user_path(options.pack), load)
     rate = known_rate_for(options, pack.predictor.tasks.values())
     server.serve(pack, access, Batcher(options.top_k, rate), options.port)
-    return 0

@@ -8,14 +8,13 @@ from collections.abc import Callable
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from packlight.cli.help import show_help
-from packlight.data.datamodule import TaskData
 from packlight.errors import require
 from packlight.runs.config import Config
 from packlight.runs.hardware import keep_freed_memory
 from packlight.runs.messages import quiet_lightning
 from packlight.runs.placement import Placement
 from packlight.runs.run import Run, execute
-from packlight.runs.settings import FOLDER, Setting, last_value, with_tasks
+from packlight.runs.settings import FOLDER, Setting, with_tasks
 from packlight.runs.studies import Study
 from packlight.yaml_text import dump_yaml
 
@@ -33,7 +32,7 @@ def train(command: str, args: list[str]) -> int:
     settings = read_flags([arg for arg in args if arg not in _PRINTERS], takes_paths=command == "fit")
     placement = None
     if command == "fit":  # No config can hold these two.
-        placement = Placement.of(last_value(settings, "jobs"), last_value(settings, "slurm"))
+        placement = Placement.of(dict(settings).get("jobs"), dict(settings).get("slurm"))
         settings = [one for one in settings if one[0] not in ("jobs", "slurm")]
     for flag in _PRINTERS.keys() & args:
         print(_PRINTERS[flag](settings).rstrip("\n"))
@@ -47,16 +46,10 @@ def train(command: str, args: list[str]) -> int:
     return 0
 
 
-def study(options: Namespace) -> int:
+def study(options: Namespace) -> None:
     variants = options.methods, options.ratios, options.keep_first
     own = Study(options.kind, read_flags(options.fit_args), options.out, *variants)
     own.run(options.seeds, Placement.of(options.jobs, options.slurm))
-    return 0
-
-
-def data_for(args: list[str]) -> TaskData:
-    """The data of a fit with these arguments."""
-    return Config(read_flags(args)).build_data()
 
 
 def read_flags(args: list[str], takes_paths: bool = False) -> list[Setting]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from packlight.results.run_files import PACK
 from packlight.runs.messages import quiet_lightning, shown
-from packlight.runs.settings import FOLDER, Setting, flattened, last_value, with_tasks
+from packlight.runs.settings import FOLDER, Setting, flattened, with_tasks
 
 if TYPE_CHECKING:
     from packlight.inference.pack import Pack
@@ -48,7 +48,7 @@ def fit(
         folder = execute("fit", given, Placement.of(jobs, slurm))
         if not (folder and (folder / PACK).exists()):
             return None
-        backbone = last_value(flattened(one for one in given if one[0] != "config"), "model.backbone")
+        backbone = dict(flattened(one for one in given if one[0] != "config")).get("model.backbone")
         # The run has just built this backbone, so the pack may import it.
         return load_pack(folder / PACK, True, None if isinstance(backbone, str | os.PathLike) else backbone)
 

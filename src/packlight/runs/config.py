@@ -17,16 +17,9 @@ from packlight.data.datamodule import TaskData
 from packlight.data.tasks import DEFAULT_ROOT
 from packlight.errors import PacklightError, listing, nearest, require
 from packlight.files import user_path
-from packlight.runs.settings import FOLDER, Setting, flattened, last_value
+from packlight.runs.settings import FOLDER, Setting, flattened
 from packlight.runs.trainer_cli import TrainerCLI
-from packlight.runs.values import (
-    checked,
-    clear_errors,
-    has_object,
-    item_type,
-    parameters_of,
-    plain,
-)
+from packlight.runs.values import checked, clear_errors, has_object, item_type, parameters_of, plain
 from packlight.training.module import TaskModule
 from packlight.training.teacher import names_a_pack
 from packlight.yaml_text import parse_yaml
@@ -49,11 +42,12 @@ class Config:
         for name, _ in flat:
             if name not in _TOP_LEVEL and not name.startswith(("model.", "data.", "trainer.")):
                 raise PacklightError(f"there is no setting {name!r}. {nearest(name, setting_names())}")
-        seed = last_value(flat, "seed_everything")
+        last = dict(flat)
+        seed = last.get("seed_everything")
         self.seed = 0 if seed is None else checked("seed_everything", seed, bool | int)
-        self.checkpoint = checked("ckpt_path", last_value(flat, "ckpt_path"), str | None)
-        self.folder = checked(FOLDER, last_value(flat, FOLDER), str | None)
-        self.method = method_class(last_value(flat, "model", DEFAULT_METHOD))
+        self.checkpoint = checked("ckpt_path", last.get("ckpt_path"), str | None)
+        self.folder = checked(FOLDER, last.get(FOLDER), str | None)
+        self.method = method_class(last.get("model", DEFAULT_METHOD))
         self.model, self._written = _arguments("model", self.method, _for_method(flat, self.method))
         self.data = _arguments("data", TaskData, flat)[0]
         self._read_trainer([one for one in flat if one[0].startswith("trainer.") and one[0] != FOLDER])

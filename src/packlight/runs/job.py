@@ -1,7 +1,8 @@
-"""One fit as a job of submitit. This runs on the job's machine, and imports no torch."""
+"""A fit in a process of its own, and as a job of submitit. A job's machine imports no torch for this."""
 
 import os
 import subprocess
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +11,27 @@ from typing import IO
 from filelock import FileLock
 from submitit.helpers import Checkpointable, clean_env
 
-from packlight.runs.fits import Fit
+from packlight.results import run_files
 
 LOG = "fit.log"
 _ERROR = "packlight: error: "
 _SECONDS_TO_STOP = 10
+
+
+@dataclass(frozen=True)
+class Fit:
+    """`config` is the file with all of its settings, and `name` is for messages."""
+
+    name: str
+    folder: Path
+    config: Path
+
+    def command(self) -> list[str]:
+        """The command that starts it, or that resumes it."""
+        args = ["fit", "--config", self.config, "--out", self.folder]
+        if run_files.has_trained(self.folder):
+            args += ["--ckpt_path", self.folder / run_files.LAST_CHECKPOINT]
+        return [sys.executable, "-m", "packlight", *map(str, args)]
 
 
 @dataclass(frozen=True)

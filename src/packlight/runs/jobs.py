@@ -18,8 +18,7 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError, Uncomplet
 
 from packlight.errors import PacklightError
 from packlight.report.text import printable
-from packlight.runs.fits import Fit
-from packlight.runs.job import LOG, Failure, Job
+from packlight.runs.job import LOG, Failure, Fit, Job
 from packlight.runs.placement import Placement
 from packlight.runs.run_folder import short
 
@@ -42,11 +41,6 @@ class Ended(NamedTuple):
         return printable(f"{name}: {cause} Its log is {short(self.log)}")
 
 
-class _Running(NamedTuple):
-    fit: Fit
-    job: submitit.Job[Failure | None]
-
-
 class Jobs:
     """A queue of fits under a folder that the caller has locked.
 
@@ -56,7 +50,7 @@ class Jobs:
     def __init__(self, folder: Path, placement: Placement, slots: list[dict[str, str]]) -> None:
         self._scratch, self._placement, self._slots = folder / _SCRATCH, placement, slots
         self._waiting: deque[Fit] = deque()
-        self._running: dict[int, _Running] = {}
+        self._running: dict[int, tuple[Fit, submitit.Job[Failure | None]]] = {}  # By slot.
         self._has_logs = False
 
     def __enter__(self) -> Self:
@@ -64,14 +58,14 @@ class Jobs:
         self._executor = self._placement.executor(self._scratch)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *error: object) -> None:
         self._stop_all()
-        for running in self._running.values():
+        for _, job in self._running.values():
             if self._placement.slurm is None:
-                running.job.wait()
+                job.wait()
             else:
                 with suppress(OSError):
-                    running.job.cancel(check=False)
+                    job.cancel(check=False)
         if not self._has_logs:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
@@ -82,9 +76,9 @@ class Jobs:
         """Run the queue, and give the fits that have newly ended. More may be added meanwhile."""
         while self._waiting or self._running:
             self._fill_slots()
-            done = [slot for slot, running in self._running.items() if running.job.done()]
+            done = [slot for slot, (_, job) in self._running.items() if job.done()]
             if done:
-                yield [self._ended(self._running.pop(slot)) for slot in done]
+                yield [self._ended(*self._running.pop(slot)) for slot in done]
             else:
                 time.sleep(_POLL_SECONDS)
 
@@ -93,7 +87,7 @@ class Jobs:
             if self._waiting and slot not in self._running:
                 fit = self._waiting.popleft()
                 with _ctrl_c_held_back():
-                    self._running[slot] = _Running(fit, self._submit(fit, variables))
+                    self._running[slot] = fit, self._submit(fit, variables)
 
     def _submit(self, fit: Fit, variables: dict[str, str]) -> submitit.Job[Failure | None]:
         ticket, local = self._scratch / f"{secrets.token_hex(8)}.ticket", self._placement.slurm is None
@@ -109,8 +103,7 @@ class Jobs:
         log.info("%s", printable(f"{started} {fit.name}: {short(fit.folder / LOG)}"))
         return job
 
-    def _ended(self, running: _Running) -> Ended:
-        fit, job = running
+    def _ended(self, fit: Fit, job: submitit.Job[Failure | None]) -> Ended:
         try:
             return Ended(fit, job.result(), fit.folder / LOG)
         except UncompletedJobError:

@@ -4,7 +4,7 @@ import csv
 import json
 import shutil
 from dataclasses import replace
-from itertools import islice
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from packlight.inference.pack import Pack, load_pack, merge
 from packlight.results import run_files
 from packlight.results.record import WITHOUT_TASK, Record
 from packlight.runs import run_folder
-from packlight.runs.task_plan import TaskPlan
+from packlight.runs.divided_run import DividedRun
 from packlight.training.callbacks.describing import scores_without_task
 
 _MERGED = "merged.json"  # In a job's folder: what was measured of its tasks that are in the run's pack.
@@ -27,13 +27,13 @@ class MergedRun:
     So a merge that is killed at any point is made good by the next.
     """
 
-    def __init__(self, plan: TaskPlan, folder: Path) -> None:
-        self._plan, self._folder = plan, folder
+    def __init__(self, run: DividedRun, folder: Path) -> None:
+        self._run, self._folder = run, folder
         self._masked: dict[str, dict[str, int]] = {}  # By seal.
         self.finished: dict[str, dict[str, Any]] = {}
         for path in (folder / run_folder.JOBS).glob(f"*/{_MERGED}"):
             self.finished |= run_folder.read_record(path)
-        start = folder / run_files.PACK if self.finished else plan.config["model"]["init_args"]["pack"]
+        start = folder / run_files.PACK if self.finished else run.config["model"]["init_args"]["pack"]
         self._pack = load_pack(start) if start else None
         held = set(self._pack.tasks if self._pack else ())
         lost = [task for task in self.finished if task not in held]
@@ -46,7 +46,7 @@ class MergedRun:
             start = self._pack or load_pack(next(iter(found)) / run_files.PACK).only(*new[0].tasks)
             contents = merge([start, *new], replace=True).contents
             by_name = {task.name: task for task in contents.tasks}
-            listed = [by_name.pop(name) for name in self._plan.pack_order if name in by_name]
+            listed = [by_name.pop(name) for name in self._run.settings.pack_order if name in by_name]
             Pack(replace(contents, tasks=[*listed, *by_name.values()])).save(self._folder / run_files.PACK)
             self._pack = load_pack(self._folder / run_files.PACK)
         for job, own in found.items():
@@ -63,11 +63,12 @@ class MergedRun:
             return {}
         results, measured = run_folder.read_record(job / run_files.RESULTS), {}
         with (job / run_files.METRICS).open(encoding="utf-8", newline="") as file:
-            rows, steps = csv.DictReader(file), 0
-            for task in (task for task in tasks if task in results["tasks"]):
+            by_task, steps = groupby(csv.DictReader(file), lambda row: row["task"]), 0
+            # By their order, because the file escapes some names. A task in training has no results yet.
+            for task, (_, rows) in zip(filter(results["tasks"].__contains__, tasks), by_task, strict=False):
                 own = [
                     {key: _COLUMN_TYPES.get(key, float)(cell) for key, cell in row.items() if cell}
-                    for row in islice(rows, self._plan.epochs[task] - _spared(results["tasks"][task]))
+                    for row in rows
                 ]
                 measured[task] = {
                     "results": {k: v for k, v in results["tasks"][task].items() if k not in WITHOUT_TASK},
@@ -89,7 +90,7 @@ class MergedRun:
                 self._masked[task.seal] = task.masked_weights()
             if self._masked[task.seal]:
                 record.masked[task.name] = self._masked[task.seal]
-        for name in filter(self.finished.__contains__, self._plan.tasks):
+        for name in filter(self.finished.__contains__, self._run.tasks):
             record.matrix[name] = {name: record.tasks[name]["top1"]}
             steps = record.epochs[-1]["step"] if record.epochs else 0
             for row in self.finished[name]["epochs"]:
@@ -97,28 +98,28 @@ class MergedRun:
         return record
 
     def _write_results(self, pack: Pack) -> None:
-        record, plan = self._record(pack), self._plan
-        done, planned = len(record.epochs), sum(plan.epochs.values())
-        planned -= sum(_spared(own["results"]) for own in self.finished.values())
+        record, run = self._record(pack), self._run
+        done = len(record.epochs)
+        planned = done + sum(phase.epochs for phase in run.plan.phases if phase.task not in self.finished)
         if done == planned:  # The run's own config has built this backbone, so it may be imported.
             whole = Pack(pack.contents, allow_import=True)
-            for name, scores in scores_without_task(whole, plan.validation, plan.device).items():
+            validation = {task: images.validation for task, images in (run.images | run.earlier).items()}
+            for name, scores in scores_without_task(whole, validation, run.device).items():
                 record.tasks[name] = record.tasks[name] | scores
         teachers = {task: own for task in record.matrix if (own := self.finished[task]["teacher"])}
         results = {
             **record.results(lambda _: run_files.PACK),
-            **plan.facts,
+            **run.facts,
+            "fingerprints": run.fingerprints(),
             "finished": done == planned,
             "epochs": {"done": done, "planned": planned},
             "stored_bytes": (self._folder / run_files.PACK).stat().st_size,
             **({"teachers": teachers} if teachers else {}),
         }
+        if run.earlier:  # Those tasks did not follow it.
+            del results["plan"]
         run_files.write_metrics(self._folder / run_files.METRICS, record.epochs)
         run_files.write_results(self._folder / run_files.RESULTS, results)
-
-
-def _spared(task_results: dict[str, Any]) -> int:
-    return task_results.get("epochs_spared", 0)
 
 
 def discard_training_files(job: Path) -> None:

@@ -17,20 +17,18 @@ from lightning.pytorch import seed_everything
 from packlight.errors import require
 from packlight.files import user_path
 from packlight.results import run_files
-from packlight.runs import launch, run_folder, task_jobs
+from packlight.runs import launch, migration, run_folder, task_jobs
 from packlight.runs.config import Config, import_path
+from packlight.runs.divided_run import DividedRun, check_divisible
 from packlight.runs.messages import on_ctrl_c, output, quiet_lightning
 from packlight.runs.placement import Placement
-from packlight.runs.settings import FOLDER, Setting, flattened, last_value
-from packlight.runs.task_plan import TaskPlan, check_divisible
+from packlight.runs.settings import FOLDER, Setting, flattened
 from packlight.runs.values import checked
 from packlight.training.checkpoint import read_checkpoint
 from packlight.training.launchers import start_method, writes_files
 from packlight.training.module import TaskModule
 from packlight.training.permission import check_stored_code, without_permission
 from packlight.training.plan import Plan
-
-_UNCHANGED = "The same command starts it again."
 
 
 @quiet_lightning()
@@ -39,19 +37,15 @@ def execute(command: str, settings: Iterable[Setting], placement: Placement | No
 
     Returns the run's folder, or None if this process does not write to it.
     """
-    with on_ctrl_c(lambda: _UNCHANGED):
-        run = Run(command, settings, placement)
-        if placement:
-            plan = run.divide(placement)
-        else:
-            run.check()
+    run = Run(command, settings, placement)
     if not placement:
+        run.check()
         run.start()
         return run.folder if writes_files(run.trainer) else None
-    folder, was_named = run.folder, run.config.folder is not None
+    divided, folder, was_named = run.divide(placement), run.folder, run.config.folder is not None
     del run
     gc.collect()  # The jobs need the memory of the decoded images.
-    task_jobs.fit_side_by_side(plan, folder, placement, was_named)
+    task_jobs.fit_side_by_side(divided, folder, placement, was_named)
     return folder
 
 
@@ -63,8 +57,8 @@ class Run:
 
     def __init__(self, command: str, settings: Iterable[Setting], placement: Placement | None = None) -> None:
         self.command, settings = command, list(settings)
-        self._open_checkpoint(last_value(settings, "ckpt_path"))
-        if self._saved and self._saved["config"] and not last_value(settings, "config"):
+        self._open_checkpoint(dict(settings).get("ckpt_path"))
+        if self._saved and self._saved["config"] and not dict(settings).get("config"):
             settings = _stored_settings(self._saved, command, settings) + settings
         self.config = config = Config(settings)
         if not self.checkpoint:  # A config file may name one.
@@ -75,6 +69,8 @@ class Run:
         if command == "fit" and not placement and launch.is_restart() and last.exists():
             self._open_checkpoint(last)
         self._build(placement)
+        if self._saved:
+            self.module.expect_checkpoint(self._saved)
 
     def _open_checkpoint(self, given: str | os.PathLike[str] | None) -> None:
         self.checkpoint = None if given is None else user_path(given)
@@ -117,8 +113,6 @@ class Run:
         """Check every setting and image, and return the module as it will start. Nothing is shown."""
         # Workers get the unbuilt module, and build their own. A built one's tensors they would share.
         in_workers = start_method(self.trainer)
-        if self._saved:
-            self.module.expect_checkpoint(self._saved)
         with launch.before_workers(self.trainer) if in_workers else nullcontext():
             module, data = copy.deepcopy((self.module, self.data)) if in_workers else (self.module, self.data)
             module.prepare(self.trainer, data, self.command)
@@ -128,8 +122,6 @@ class Run:
 
     def plan(self) -> Plan:
         """The plan that the command would follow. No teacher is loaded for it."""
-        if self._saved:
-            self.module.expect_checkpoint(self._saved)
         return self.module.plan_run(self.trainer, self.data, training=True)
 
     def check(self) -> None:
@@ -137,18 +129,20 @@ class Run:
         launch.check_ranks(self.trainer, self.config.trainer.devices)
         if self._writes:
             run_folder.check_available(self.folder, self.checkpoint)
-            _announce(self.prepare())
+            output.info("%s\n", self.prepare().overview())
         else:
             self.prepare()
 
-    def divide(self, placement: Placement) -> TaskPlan:
+    def divide(self, placement: Placement) -> DividedRun:
         """Check and announce a fit whose tasks will go side by side."""
         require(not self.checkpoint, "jobs have their own checkpoints. Leave out --ckpt_path.")
         check_divisible(self.module, self.trainer, placement)
         placement.check_folder(self.folder)
         task_jobs.check_available(self.folder)
-        _announce(self.prepare())
-        return TaskPlan.of(self.module, self.trainer)
+        output.info("%s\n", self.prepare().overview())
+        divided = DividedRun(self.module, self.trainer)
+        divided.earlier = migration.earlier_images(self.folder, self.module, self.trainer)
+        return divided
 
     def start(self) -> None:
         """Train or score, after `check`, and log the outcome."""
@@ -171,9 +165,8 @@ class Run:
             output.info("%s", run_folder.outcome(self.folder, self.command))
 
     def _how_to_go_on(self) -> str:
-        if self._writes and (self.folder / run_files.LAST_CHECKPOINT).exists():
-            return run_folder.how_to_resume(self.folder)
-        return _UNCHANGED
+        can_resume = self._writes and (self.folder / run_files.LAST_CHECKPOINT).exists()
+        return run_folder.how_to_resume(self.folder) if can_resume else ""
 
 
 def _stored_settings(saved: dict[str, Any], command: str, given: list[Setting]) -> list[Setting]:
@@ -184,18 +177,11 @@ def _stored_settings(saved: dict[str, Any], command: str, given: list[Setting]) 
     config = {**config, "trainer": trainer if command == "fit" else {"precision": trainer["precision"]}}
     replaced = own.keys() - {"model"} | {FOLDER}
     stored = without_permission({k: v for k, v in flattened([("config", config)]) if k not in replaced})
-    method, allowed = (
-        stored.pop("model"),
-        checked("model.allow_import", own.get("model.allow_import"), bool | None),
-    )
+    method = stored.pop("model")
+    allowed = checked("model.allow_import", own.get("model.allow_import"), bool | None)
     named = import_path(own["model"]) if isinstance(own.get("model"), type) else own.get("model")
     check_stored_code({**stored, "class_path": method}, {"class_path": named}, allowed)
     return [("model", method), *stored.items()]
-
-
-def _announce(module: TaskModule) -> None:
-    """Log what a prepared fit is about to do."""
-    output.info("%s\n", module.overview())
 
 
 def _join_wandb_run(loggers: Any, folder: Path, saved: dict[str, Any] | None) -> str:

@@ -83,6 +83,28 @@ def read_record(path: Path) -> Any:
         raise PacklightError(f"{path} is damaged. Put it back, or start a new run.") from None
 
 
+def require_same_settings(folder: Path, old: dict[str, Any], new: dict[str, Any]) -> None:
+    """Refuse to continue what a folder holds under other settings than it began with."""
+    other = [
+        f"{name!r} was {json.dumps(old[name], ensure_ascii=False):.100}"
+        for name in new
+        if name in old and _without_nulls(old[name]) != _without_nulls(new[name])
+    ]
+    require(
+        not other,
+        f"{folder} was begun with other settings: {', '.join(other)}. Repeat those, or choose another --out.",
+    )
+
+
+def _without_nulls(value: Any) -> Any:
+    """Entries of a list still match after a release has given them more keys."""
+    if isinstance(value, list):
+        return [
+            {k: v for k, v in one.items() if v is not None} if isinstance(one, dict) else one for one in value
+        ]
+    return value
+
+
 def outcome(folder: Path, command: str) -> str:
     """What a run shows at its end: the scores, and where the files are."""
     if command != "fit":

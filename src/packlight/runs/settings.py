@@ -72,8 +72,9 @@ def _single(name: str, value: Any) -> Iterator[Setting]:
         yield "model" if name == "model.class_path" else name, value
 
 
-def last_value(settings: Iterable[Setting], name: str, default: Any = None) -> Any:
-    return dict(settings).get(name, default)
+def model_and_data(settings: Iterable[Setting]) -> list[Setting]:
+    """The settings of those two sections, one by one."""
+    return [one for one in flattened(settings) if one[0].startswith(("model", "data."))]
 
 
 def task_entries(tasks: Any) -> list[Any]:
@@ -100,7 +101,7 @@ def with_tasks(settings: list[Setting], tasks: Any) -> list[Setting]:
     added = [one for one in own if one[0] == "data.tasks+"]
     return [
         *settings,
-        ("data.root", last_value(own, "data.root")),
+        ("data.root", dict(own).get("data.root")),
         ("data.tasks", task_entries(tasks)),
         *added,
     ]

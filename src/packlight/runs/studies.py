@@ -16,17 +16,18 @@ from packlight.report.runs import Run as FinishedRun
 from packlight.report.runs import load_run, load_runs
 from packlight.results import run_files
 from packlight.runs.config import Config, method_class
-from packlight.runs.fits import Fit
+from packlight.runs.job import Fit
 from packlight.runs.jobs import Jobs
 from packlight.runs.messages import on_ctrl_c, output, quiet_lightning
+from packlight.runs.migration import RECORD_VERSION, study_settings
 from packlight.runs.placement import Placement
 from packlight.runs.reports import write_report
 from packlight.runs.run import Run
-from packlight.runs.run_folder import read_record
-from packlight.runs.settings import FOLDER, Setting, flattened
+from packlight.runs.run_folder import read_record, require_same_settings
+from packlight.runs.settings import FOLDER, Setting, flattened, model_and_data
 from packlight.runs.values import plain
 from packlight.training.callbacks.locking import locked
-from packlight.yaml_text import dump_yaml, parse_yaml
+from packlight.yaml_text import dump_yaml
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,6 @@ METHODS: Variants = {
     "lwf": {"model": "LwF"},
     "fine-tune": {"model": "FineTune"},
 }
-_RECORD_VERSION = 2
 
 
 class Study:
@@ -109,16 +109,13 @@ class Study:
 
     def _keep_settings(self) -> None:
         """Once a run has trained, the folder keeps to its settings. The trainer's may change."""
-        path = self._folder / "study.json"
-        binding = [one for one in self._shared if one[0].startswith(("model", "data."))]
+        path, binding = self._folder / "study.json", model_and_data(self._shared)
         if path.exists() and self._has_trained():
             variant = next(iter(self._variants.values())).items()
-            old, new = (_meaning([*one, *variant]) for one in (_recorded(read_record(path)), binding))
-            require(
-                old == new,
-                f"{self._folder} holds a study with other settings. Repeat those, or choose another --out.",
-            )
-        write_atomically(path, json.dumps({"format_version": _RECORD_VERSION, "settings": plain(binding)}))
+            configs = (Config([*one, *variant]) for one in (study_settings(read_record(path)), binding))
+            old, new = (dict(model_and_data([("config", config.as_dict())])) for config in configs)
+            require_same_settings(self._folder, old, new)
+        write_atomically(path, json.dumps({"format_version": RECORD_VERSION, "settings": plain(binding)}))
 
     def _has_trained(self) -> bool:
         return any(self._folder.glob(f"*/*/{run_files.RESULTS}"))
@@ -176,24 +173,6 @@ def _rotations(tasks: list[str], keep_first: bool) -> Variants:
         f"order-{turn + 1}": {"data.order": fixed + moving[turn:] + moving[:turn]} if turn else {}
         for turn in range(len(moving))
     }
-
-
-def _recorded(record: dict[str, Any]) -> list[Setting]:
-    """The settings in a study.json. Format 1 has flags, with each config file as JSON text."""
-    if record["format_version"] > 1:
-        return record["settings"]
-    flags = [("--config" if flag == "-c" else flag, text) for flag, text in record["settings"]]
-    values = [
-        (flag[2:], parse_yaml(text, "study.json") if flag == "--config" or text == "null" else text)
-        for flag, text in flags
-        if flag.startswith("--")
-    ]
-    return [one for one in flattened(values) if one[0].startswith(("model", "data."))]
-
-
-def _meaning(settings: list[Setting]) -> tuple[Any, Any]:
-    config = Config(settings).as_dict()
-    return config["model"], config["data"]
 
 
 def _is_finished(fit: Fit) -> bool:
