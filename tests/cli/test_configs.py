@@ -139,6 +139,12 @@ def printed_config(capsys, *args):
     return yaml.safe_load(capsys.readouterr().out)
 
 
+@pytest.mark.filterwarnings("error:LightningCLI")
+def test_printing_the_config_gives_no_warning(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["packlight", "fit", "--print_config"])
+    assert printed_config(capsys)["seed_everything"] == 0
+
+
 def test_parsing_takes_calls_in_proportion_to_the_number_of_tasks_and_classes(capsys):
     def calls(count):
         names, made = [f"t{n}" for n in range(count)], []

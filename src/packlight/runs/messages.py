@@ -15,7 +15,7 @@ output = logging.getLogger("packlight.output")  # What was found and scored. It 
 _NOT_ACTIONABLE = (
     r"Found \d+ module\(s\) in eval mode|The number of training batches"
     r"|You're resuming from a checkpoint that ended before|It is recommended to use `self.log\("
-    r"|`isinstance\(treespec, LeafSpec\)`|LightningCLI's args parameter"
+    r"|`isinstance\(treespec, LeafSpec\)`"
 )
 
 

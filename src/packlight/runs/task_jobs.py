@@ -74,6 +74,8 @@ class _TaskJobs:
         }
         started = {*self.merged.finished, *(task for tasks in begun.values() for task in tasks)}
         self._keep_settings(started)
+        if earlier := self._run.earlier:
+            output.info("An earlier release began %s, and its plan holds for those tasks.", listing(earlier))
         run_folder.write_config(self._folder, self._run.config)
         self.merged.take(begun)
         for config in configs:  # The tasks of jobs that had not ended an epoch are grouped anew.

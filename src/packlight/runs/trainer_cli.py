@@ -41,6 +41,10 @@ class TrainerCLI(LightningCLI):
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults(_DEFAULTS)
 
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        """Lightning's own would warn that the process has other arguments than these."""
+        self.config = parser.parse_args(args)
+
     def instantiate_classes(self) -> None:
         """Nothing is built until the run has chosen its folder and its precision."""
 
