@@ -3,6 +3,7 @@
 model:
   class_path: packlight.PackNetTask
   init_args:
+    pretrained: false
     norm: per_task
     norm_lr: 0.01
     fit_heads: true

@@ -17,7 +17,7 @@ import packlight
 from packlight.data.datamodule import TaskData
 from packlight.networks.builtin import convnet
 
-QUICK = {"image_size": 8, "epochs": 1, "retrain_epochs": 1}
+QUICK = {"backbone": "convnet", "image_size": 8, "epochs": 1, "retrain_epochs": 1}
 
 
 def callers_state():
@@ -34,6 +34,7 @@ def test_python_and_the_command_give_the_same_files_and_output(capsys):
     assert (callers_state(), warned) == (before, [])
     printed = capsys.readouterr()
     flags = ["--data.image_size=8", "--model.epochs=1", "--model.retrain_epochs=1", "--model.lr=[0.1, 0.2]"]
+    flags += ["--model.backbone=convnet"]
     assert cli("fit", birds, cars, "--out", "two", "--seed_everything", 2, *flags) == 0
     assert printed.out == capsys.readouterr().out.replace("in two", "in one")
     assert all("/2] " in line for line in printed.err.splitlines() if line.strip())
@@ -51,7 +52,7 @@ def test_objects_train_and_resume_and_are_asked_for_again(capsys):
 
     images = torch.rand(20, 3, 8, 8, generator=torch.Generator().manual_seed(0))
     task = {"name": "own", "train": (images, [0, 1] * 10), "classes": ["x", "y"]}
-    given = {"method": Own, "backbone": convnet(widths=WIDTHS), "augment": v2.RandomRotation(5), **QUICK}
+    given = {"method": Own, **QUICK, "backbone": convnet(widths=WIDTHS), "augment": v2.RandomRotation(5)}
     assert packlight.fit(task, "run", trainer={"max_epochs": 1}, **given) is None
     pack = packlight.fit(task, ckpt_path="run/last.ckpt", **given)
     assert pack.network("own")(images).shape == (20, 2)

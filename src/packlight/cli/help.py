@@ -16,12 +16,12 @@ _FIT = """\
 usage: packlight fit [PATH ...] [--out DIR] [--SETTING VALUE ...]
 
 Train a task for each PATH, named after it: a folder, a table or an archive of labelled images.
-With no PATH and no config, train three digit tasks.
+They share a pretrained DINOv2 at 112 pixels. With no PATH and no config, train three digit tasks.
 
 common settings:
   --out DIR                 the run's folder (default: a new one under runs/)
   --config FILE             settings in YAML, or a name from `packlight configs`; later ones win
-  --model.backbone NAME     the network; a name like resnet18.a1_in1k is pretrained
+  --model.backbone NAME     another network; a name like resnet18.a1_in1k is pretrained
   --plan                    print how the run would train, as JSON, and train nothing
   --model.steps N           about how many steps each task trains for
   --model.epochs N          or how many passes over its images

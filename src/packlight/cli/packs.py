@@ -47,7 +47,7 @@ def predict(options: Namespace) -> None:
     if empty:
         print(f"packlight: no images in {listing(empty)}", file=sys.stderr)
     paths, failures = [path for paths in found.values() for path in paths], len(empty)
-    for result in tqdm(labeller.run(paths, options.batch_size), total=len(paths), unit="image"):
+    for result in tqdm(labeller.run(paths, options.batch_size), total=len(paths), unit="image", disable=None):
         if isinstance(result, UnreadableImageError):
             failures += 1
             tqdm.write(f"packlight: {result}", file=sys.stderr)

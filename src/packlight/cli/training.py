@@ -12,9 +12,10 @@ from packlight.errors import require
 from packlight.runs.config import Config
 from packlight.runs.hardware import keep_freed_memory
 from packlight.runs.messages import quiet_lightning
+from packlight.runs.paths import with_tasks
 from packlight.runs.placement import Placement
 from packlight.runs.run import Run, execute
-from packlight.runs.settings import FOLDER, Setting, with_tasks
+from packlight.runs.settings import FOLDER, Setting
 from packlight.runs.studies import Study
 from packlight.yaml_text import dump_yaml
 

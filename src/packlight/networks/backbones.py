@@ -181,11 +181,21 @@ def build_network(spec: BackboneSpec, pretrained: bool = False, **timm_args: Any
     try:
         network = _construct(replace(spec, args=own_args), pretrained, timm_args)
     except Exception as error:  # Other people's code: whatever it raises, the setting is the cause.
+        if pretrained and isinstance(error, OSError) and family == "timm":
+            _refuse_offline(spec, error)
         raise PacklightError(f"cannot build backbone {spec.name!r}: {_reason(error)}") from error
     require(isinstance(network, nn.Module), f"backbone {spec.name!r} did not return a torch.nn.Module.")
     skip_auxiliary_classifiers(network)
     network = pool_deterministically(network)
     return remove_batchnorm(network) if spec.args.get(WITHOUT_BATCHNORM) else network
+
+
+def _refuse_offline(spec: BackboneSpec, error: OSError) -> None:
+    if place := _published_config(spec).hf_hub_id:
+        raise PacklightError(
+            f"cannot download the weights of {spec.name!r} ({type(error).__name__}). Without a connection, "
+            f"run `hf download {place}` on another machine, and copy its ~/.cache/huggingface to this one."
+        ) from error
 
 
 def build_backbone(spec: BackboneSpec, image_size: int, pretrained: bool = False) -> Backbone:
@@ -206,7 +216,7 @@ def build_for_size(spec: BackboneSpec, image_size: int, pretrained: bool = False
     try:
         return build_network(spec, pretrained, num_classes=0)
     except PacklightError as error:
-        if spec.args.keys().isdisjoint(_SIZE_ARGUMENTS):
+        if spec.args.keys().isdisjoint(_SIZE_ARGUMENTS) or isinstance(error.__cause__, OSError):
             raise
         raise PacklightError(
             f"{error} (for {image_size} x {image_size} pixels, which data.image_size sets)"

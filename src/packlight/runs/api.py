@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from packlight.results.run_files import PACK
 from packlight.runs.messages import quiet_lightning, shown
-from packlight.runs.settings import FOLDER, Setting, flattened, with_tasks
+from packlight.runs.settings import FOLDER, Setting, flattened
 
 if TYPE_CHECKING:
     from packlight.inference.pack import Pack
@@ -29,6 +29,7 @@ def fit(
 
     Args:
         tasks: A path, an entry of `data.tasks`, or a list of those. A path's task is named after it.
+            They train on the default pretrained base, unless a setting names another start.
         out: The run's folder. None is a new one under `runs/`.
         jobs: Train this many tasks side by side.
         slurm: Send those jobs to SLURM, with these parameters of submitit.
@@ -81,6 +82,7 @@ def study(
 def _named(tasks: Any, keywords: dict[str, Any]) -> list[Setting]:
     """Keywords under their full names. Configs come first, so that the others win over them."""
     from packlight.runs.config import setting_names
+    from packlight.runs.paths import with_tasks
 
     configs = keywords.pop("config", [])
     settings = [("config", one) for one in (configs if isinstance(configs, list | tuple) else [configs])]

@@ -92,16 +92,3 @@ def task_entries(tasks: Any) -> list[Any]:
 def _name_of(given: str) -> str:
     path = Path(os.path.normpath(user_path(given)))
     return (path.name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem) or given
-
-
-def with_tasks(settings: list[Setting], tasks: Any) -> list[Setting]:
-    """The settings with these tasks in place of a config's. A config's `data.root` does not apply to them."""
-    own = flattened(one for one in settings if one[0] != "config")
-    require("data.tasks" not in dict(own), "give the tasks once: as paths, or as data.tasks.")
-    added = [one for one in own if one[0] == "data.tasks+"]
-    return [
-        *settings,
-        ("data.root", dict(own).get("data.root")),
-        ("data.tasks", task_entries(tasks)),
-        *added,
-    ]

@@ -76,7 +76,8 @@ class TaskModule(Saving):
 
         Args:
             backbone: A built-in name, a timm name, or the import path of a function that returns a network.
-                From Python, also an nn.Module. Null is convnet, or the backbone of the pack that is added to.
+                From Python, also an nn.Module. Null is DINOv2-S for tasks that are given as paths, the
+                backbone of the pack that is added to, or else convnet.
             backbone_args: Keyword arguments for the backbone.
             pretrained: Start from the backbone's published weights. Null does so for a timm name with a tag,
                 such as resnet18.a1_in1k.
@@ -84,7 +85,7 @@ class TaskModule(Saving):
                 task with so few images that those would be too few steps.
             steps: Train each task for about this many steps, in place of epochs.
             patience: End a phase, at its best weights, when top-1 on held-out training images has not risen
-                for this many epochs.
+                for this many epochs. Lopsided classes count equally in it.
             optimizer: Any torch.optim class. Null is SGD, or AdamW on a base and for a student.
             optimizer_args: Its arguments beside lr. SGD starts from momentum 0.9 and weight_decay 5e-4.
             lr: The learning rate at the start of training: one, or one a task. On a base it is 0.001, and
