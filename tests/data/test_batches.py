@@ -55,10 +55,9 @@ def test_each_image_gets_its_own_flip_and_resized_crop():
     mirrored = sum(torch.equal(result, image.flip(1)) for result in flipped)
     assert 30 < mirrored < 70
     assert sum(torch.equal(result, image) for result in flipped) == 100 - mirrored
-    random = generator(0)
-    assert (
-        len({random_resized_crop(Image.fromarray(image.numpy()), 4, random).tobytes() for _ in range(9)}) == 9
-    )
+    random, whole = generator(0), Image.fromarray(image.numpy())
+    windows = [random_resized_crop(whole, 4, random, Image.Resampling.BILINEAR) for _ in range(9)]
+    assert len({window.tobytes() for window in windows}) == 9
 
 
 @pytest.mark.parametrize("augment", [["crop", "flip"], ["resized_crop"]])

@@ -19,6 +19,7 @@ from torchvision.transforms import v2
 
 import packlight
 from packlight import PacklightError, TaskData, load_pack
+from packlight.images.decoding import as_pixels
 from packlight.images.transforms import Transforms
 from packlight.networks.classifier import Preprocess
 
@@ -84,6 +85,14 @@ def test_objects_give_the_task_of_the_folder(form, folders):
     assert ours.splits["val"].labels.tolist() == theirs.splits["val"].labels.tolist() == [1, 1]
 
 
+def test_arrays_that_differ_only_in_their_transparency_are_no_copies():
+    drawings = np.zeros((20, 8, 8, 4), np.uint8)
+    drawings[..., 3] = np.random.default_rng(0).integers(0, 256, (20, 8, 8))
+    (task,) = TaskData([{"name": "t", "train": (drawings, [0, 1] * 10)}]).select()
+    assert len(set(task.found.splits["train"].digests)) == 20
+    assert np.array_equal(as_pixels(drawings[0])[..., 0], 255 - drawings[0, ..., 3])
+
+
 def test_classes_name_numbered_labels():
     pixels, labels = torch.rand(24, 1, 8, 8), torch.arange(24) % 12
     for classes, expected in [(None, list(map(str, range(12)))), (list("zyxwvutsrqpo"),) * 2]:
@@ -102,6 +111,7 @@ def test_classes_name_numbered_labels():
         (lambda: {"train": (torch.rand(4, 3, 8, 8), torch.ones(4, 3))}, "not several"),
         (lambda: {"train": (torch.rand(4, 3, 8, 8), [1, 2] * 2), "classes": ["a", "b"]}, "none of 2 classes"),
         (lambda: {"train": ImageFolder("images/train", transforms.RandomHorizontalFlip())}, "as `augment`"),
+        (lambda: {"train": (torch.rand(4, 3, 8, 8), [0, 1] * 2), "classes": [*"abc"]}, "no training .* 'c'"),
         (lambda: {"train": "images/train"}, "goes in `root`"),
         (lambda: {"val": ImageFolder("images/val")}, "needs a `train`"),
         (lambda: {"train": ImageFolder("images/train"), "root": "images"}, "leave out 'root'"),

@@ -13,7 +13,7 @@ from recipes import PACKS
 from support import TRUSTED_CKPT, VARIABLES, fit, fit_args, pack_bytes, pack_of, write_images
 
 from packlight import TaskData
-from packlight.data.batches import Shard, _Loading, plan_training
+from packlight.data.batches import Batches, Shard, plan_training
 from packlight.data.datamodule import TaskInfo
 from packlight.networks.classifier import Preprocess
 
@@ -60,7 +60,7 @@ def test_a_spawned_worker_gets_lambdas_and_many_batches_without_file_descriptors
     data.serve(None, {"own": TaskInfo(["0", "1"], Preprocess(8, 8))})
     data.stores.open("train")
     task = data.tasks["own"]
-    loading = _Loading(plan_training({"own": (task.stores["train"], task.augment)}, 2, Shard(), ("key",)))
+    loading = Batches(plan_training({"own": (task.stores["train"], task.augment)}, 2, Shard(), ("key",)), 1)
     sent = bytes(ForkingPickler.dumps(loading))
     assert not loading._plans[0][0].labels.is_shared()
     assert len(sent) < 2 * images.nbytes

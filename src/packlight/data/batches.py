@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -26,32 +26,21 @@ PADDING = -1  # The label of an image that only evens out the ranks' shards, and
 
 
 class Batch(NamedTuple):
-    """uint8 pixels, N x size x size x 3, of one task. A mixed batch has `sizes` images of each, in turn."""
+    """uint8 pixels, N x size x size x 3, of one task. A mixed batch has `sizes` images of each, in turn.
 
-    pixels: Tensor
-    labels: Tensor
-    task: str
-    sizes: tuple[int, ...] = ()
-
-    def to(self, device: torch.device) -> "Batch":
-        return self._replace(pixels=sent(self.pixels, device), labels=sent(self.labels, device))
-
-
-class TaughtBatch(NamedTuple):
-    """A `Batch` with more for a teacher to work on.
-
-    The first of `views` has its images and then any unlabelled ones. A second has them larger.
+    For a teacher, the first of `views` has these images and then unlabelled ones. A second has them larger.
     """
 
     pixels: Tensor
     labels: Tensor
     task: str
-    views: tuple[Tensor, ...]
     sizes: tuple[int, ...] = ()
+    views: tuple[Tensor, ...] = ()
 
-    def to(self, device: torch.device) -> "TaughtBatch":
+    def to(self, device: torch.device) -> "Batch":
         views = tuple(sent(view, device) for view in self.views)
-        return TaughtBatch(views[0][: len(self.labels)], sent(self.labels, device), self.task, views)
+        pixels = views[0][: len(self.labels)] if views else sent(self.pixels, device)
+        return Batch(pixels, sent(self.labels, device), self.task, self.sizes, views)
 
 
 class Shard(NamedTuple):
@@ -74,13 +63,11 @@ class _Part:
     unlabelled: Store | None = None
 
     def views(self) -> tuple[Tensor, ...]:
-        """As `TaughtBatch` has them. Each labelled image brings one that is drawn from the unlabelled."""
+        """As `Batch` has them. Each labelled image brings one that is drawn from the unlabelled."""
         parts = [self]
         if self.unlabelled:
-            key = (*self.key, "unlabelled")
-            drawn = torch.randint(
-                len(self.unlabelled), self.indices.shape, generator=generator(*key, "which")
-            )
+            key, count = (*self.key, "unlabelled"), len(self.unlabelled)
+            drawn = torch.randint(count, self.indices.shape, generator=generator(*key, "which"))
             parts.append(replace(self, store=self.unlabelled, indices=drawn, key=key))
         sizes = [False, True] if self.store.larger else [False]
         return tuple(torch.cat([part.pixels(larger) for part in parts]) for larger in sizes)
@@ -91,9 +78,8 @@ class _Part:
         size, random = store.preprocess.size, generator(*self.key)
         if "resized_crop" in self.augment:
             images = (open_image(item, 2 * size, drawn) for item in store.samples.items[self.indices.numpy()])
-            pixels = torch.from_numpy(
-                np.stack([random_resized_crop(image, size, random, filter_of(drawn)) for image in images])
-            )
+            windows = [random_resized_crop(image, size, random, filter_of(drawn)) for image in images]
+            pixels = torch.from_numpy(np.stack(windows))
         elif "crop" in self.augment:
             pixels = random_crop(store.pixels(self.indices), size, random, (drawn.resize, drawn.size))
         else:
@@ -109,7 +95,7 @@ Plan = list[_Part]
 def _load(plan: Plan) -> Batch:
     if plan[0].key and (plan[0].unlabelled or plan[0].store.larger):
         (part,), views = plan, plan[0].views()
-        return cast(Batch, TaughtBatch(views[0][: len(part.labels)], part.labels, part.task, views))
+        return Batch(views[0][: len(part.labels)], part.labels, part.task, views=views)
     if len(plan) == 1:
         return Batch(plan[0].pixels(), plan[0].labels, plan[0].task)
     pixels = torch.cat([part.pixels() for part in plan if len(part.labels)])
@@ -117,15 +103,13 @@ def _load(plan: Plan) -> Batch:
     return Batch(pixels, torch.cat(labels), "", tuple(map(len, labels)))
 
 
-class Batches:
+class Batches(Dataset[Any]):
     """A sized iterable of batches. Workers start only when it is read, and only if files stream."""
 
     def __init__(self, plans: list[Plan], workers: int) -> None:
         self._plans = plans
-        streams = any(
-            own and own.streams for plan in plans for part in plan for own in (part.store, part.unlabelled)
-        )
-        self._workers = min(workers, len(plans) - 1) if streams else 0
+        stores = (own for plan in plans for part in plan for own in (part.store, part.unlabelled) if own)
+        self._workers = min(workers, len(plans) - 1) if any(own.streams for own in stores) else 0
 
     def __len__(self) -> int:
         return len(self._plans)
@@ -135,26 +119,18 @@ class Batches:
             yield from map(_load, self._plans)
             return
         # Its own generator, or starting the workers would draw from the stream that dropout uses.
-        loader = DataLoader(
-            _Loading(self._plans), None, num_workers=self._workers, generator=torch.Generator()
-        )
-        for batch in loader:
+        for batch in DataLoader(self, None, num_workers=self._workers, generator=torch.Generator()):
             if isinstance(batch, UnreadableImageError):
                 raise batch
             yield batch
 
-
-class _Loading(Dataset[Any]):
-    def __init__(self, plans: list[Plan]) -> None:
-        self._plans = plans
-
-    def __len__(self) -> int:
-        return len(self._plans)
-
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> bytes:
         """For workers that are spawned, as on macOS and Windows."""
-        _ByValue(content := io.BytesIO()).dump(self._plans)
-        return _arrived, (content.getvalue(),)
+        _ByValue(content := io.BytesIO()).dump(vars(self))
+        return content.getvalue()
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(pickle.loads(state))
 
     def __getitem__(self, index: int) -> Batch | UnreadableImageError:
         try:
@@ -172,12 +148,12 @@ class _ByValue(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def _arrived(plans: bytes) -> _Loading:
-    return _Loading(pickle.loads(plans))
-
-
 def plan_training(
-    tasks: Mapping[str, tuple[Store, Augment]], batch_size: int, shard: Shard, key: tuple[object, ...]
+    tasks: Mapping[str, tuple[Store, Augment]],
+    batch_size: int,
+    shard: Shard,
+    key: tuple[object, ...],
+    unlabelled: Store | None = None,
 ) -> list[Plan]:
     """One shuffled pass over these tasks' stores, each with its augmentation.
 
@@ -192,16 +168,13 @@ def plan_training(
         labels, apart = torch.from_numpy(store.samples.labels), [task] * (len(tasks) > 1)
         for number, (plan, batch) in enumerate(zip(plans, batches, strict=True)):
             own = batch[(batch >= start) & (batch < end)] - start if apart else batch
-            plan.append(_Part(task, store, own, labels[own], augment, (*key, shard.rank, number, *apart)))
+            own_key = (*key, shard.rank, number, *apart)
+            plan.append(_Part(task, store, own, labels[own], augment, own_key, unlabelled))
     return plans
 
 
 def batches_per_pass(images: int, batch_size: int, world_size: int) -> int:
     return math.ceil(math.ceil(images / world_size) / batch_size)
-
-
-def with_unlabelled(plans: list[Plan], store: Store | None) -> list[Plan]:
-    return [[replace(part, unlabelled=store) for part in plan] for plan in plans] if store else plans
 
 
 def plan_steps(plan_pass: Callable[[int], list[Plan]], per_pass: int, numbers: range) -> list[Plan]:

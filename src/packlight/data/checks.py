@@ -1,10 +1,8 @@
 """What `check` and `fit` say of each task's images before any training."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
 
 from packlight.data.fingerprint import digests_of
 from packlight.data.samples import Source
@@ -14,37 +12,28 @@ from packlight.data.tasks import Selection
 from packlight.errors import listing
 from packlight.networks.classifier import Preprocess
 
-SPLITS = ("train", "val", "test")
 _TINY, _LOPSIDED = 5, 10
 
 
 def describe(task: Selection) -> dict[str, Any]:
     """Its layout, classes, counts and notes. Counts are of the images found, before any are held out."""
     found, splits = task.found, task.splits
-    counts = {
-        split: np.bincount(
-            found.splits[split].labels if split in found.splits else [], minlength=len(found.classes)
-        )
-        for split in SPLITS
-    }
-    notes = [*found.notes, *_sizes(dict(zip(found.classes, counts["train"].tolist(), strict=True)))]
+    counts = {split: Counter[str]() for split in ("train", "val", "test")}
+    for split, samples in found.splits.items():
+        counts[split].update(found.classes[label] for label in samples.labels.tolist())
+    notes = [*found.notes, *_sizes({name: counts["train"][name] for name in found.classes})]
     if UNLABELLED in splits.images:
         notes.append(f"{len(splits[UNLABELLED]):,} unlabelled image(s) are for a teacher to teach on.")
     for split, count in splits.copies.items():
-        fate = (
-            "scored, and so are not taught on" if split == UNLABELLED else "for training, and are not scored"
-        )
+        fate = "for training, and are not scored" if split != UNLABELLED else "scored, and are not taught on"
         notes.append(f"{count:,} {split} image(s) are copies of images that are {fate}.")
     if not found.is_published:  # Those are large, and nobody would mend them.
         notes += _conflicts(found)
     return {
         "layout": found.layout or task.spec.source,
         "classes": found.classes,
-        "counts": {split: int(own.sum()) for split, own in counts.items()},
-        "per_class": {
-            name: {split: int(own[number]) for split, own in counts.items()}
-            for number, name in enumerate(found.classes)
-        },
+        "counts": {split: own.total() for split, own in counts.items()},
+        "per_class": {name: {split: own[name] for split, own in counts.items()} for name in found.classes},
         "notes": notes,
         "left_out": list(found.left_out),
     }
@@ -71,10 +60,8 @@ def _sizes(counts: dict[str, int]) -> Iterator[str]:
 
 def _conflicts(found: Source) -> Iterator[str]:
     labelled = defaultdict[bytes, dict[int, Any]](dict)
-    for samples in found.splits.values():
-        for digest, label, item in zip(
-            digests_of(samples), samples.labels.tolist(), samples.items, strict=True
-        ):
+    for own in found.splits.values():
+        for digest, label, item in zip(digests_of(own), own.labels.tolist(), own.items, strict=True):
             labelled[digest][label] = item
     if mixed := [copies.values() for copies in labelled.values() if len(copies) > 1]:
         yield f"{len(mixed):,} identical image(s) are under two labels, such as {listing(mixed[0], 3)}."

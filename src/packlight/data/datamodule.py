@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol, get_args
 
 import cloudpickle
@@ -15,13 +16,11 @@ from packlight.data.batches import (
     Augment,
     Batch,
     Batches,
-    Plan,
     Shard,
     batches_per_pass,
     plan_evaluation,
     plan_steps,
     plan_training,
-    with_unlabelled,
 )
 from packlight.data.cache_space import DISK_GB, Lease
 from packlight.data.checks import describe
@@ -34,6 +33,7 @@ from packlight.errors import listing, refuse_empty, require
 from packlight.images.augment import centre_crop
 from packlight.images.transforms import Transforms
 from packlight.networks.classifier import Preprocess, as_floats
+from packlight.networks.head_fitting import evenly
 
 log = logging.getLogger(__name__)
 BATCH_SIZE = 64
@@ -113,14 +113,10 @@ class TaskData(LightningDataModule):
             name: value for name, value in locals().items() if name not in ("self", "__class__")
         }
         refuse_empty("data", TaskData.__init__, self.arguments)
-        require(
-            batch_size is None or batch_size >= 1, f"data.batch_size must be 1 or more, not {batch_size}."
-        )
-        require(
-            image_size is None or image_size >= 1, f"data.image_size must be 1 or more, not {image_size}."
-        )
+        for name, least in (("batch_size", 1), ("image_size", 1), ("workers", 0)):
+            value = self.arguments[name]
+            require(value is None or value >= least, f"data.{name} must be {least} or more, not {value}.")
         require(holdout is None or 0 < holdout < 1, f"data.holdout must be between 0 and 1, not {holdout}.")
-        require(workers is None or workers >= 0, f"data.workers must be 0 or more, not {workers}.")
         require(tasks is not None or root is None, "data.root is set, but data.tasks is not: list the tasks.")
         specs = [TaskSpec("digits", "digits", split=3)] if tasks is None else tasks
         self.specs = list(map(as_spec, specs))
@@ -172,11 +168,8 @@ class TaskData(LightningDataModule):
     def _matched(self, task: Selection, known: Mapping[str, TaskInfo], held_split: bool) -> Task:
         require(task.name in known, f"the module has no task {task.name!r}. It has {listing(known, 50)}.")
         info, way = known[task.name], known[task.name].preprocess
-        for name, used in (
-            ("resize", way.resize),
-            ("keep_aspect", way.keep_aspect),
-            ("image_size", way.size),
-        ):
+        taken = {"resize": way.resize, "keep_aspect": way.keep_aspect, "image_size": way.size}
+        for name, used in taken.items():
             if self.setting(task, name) not in (None, used):
                 log.warning(
                     "Ignoring data.%s, because the network of task %r takes %s.", name, task.name, used
@@ -187,12 +180,9 @@ class TaskData(LightningDataModule):
         splits = task.splits.relabelled([places[name] for name in task.classes])
         splits = splits.with_held_split(info.classes) if held_split else splits
         augment = self.setting(task, "augment")
-        steps = _augment(
-            [one for one in info.augment if one in _BUILT_IN] if augment is None else augment, way
-        )
-        return Task(
-            info.classes, splits, way, self.arguments["batch_size"] or info.batch_size or BATCH_SIZE, steps
-        )
+        steps = [one for one in info.augment if one in _BUILT_IN] if augment is None else as_steps(augment)
+        batch_size = self.arguments["batch_size"] or info.batch_size or BATCH_SIZE
+        return Task(info.classes, splits, way, batch_size, _augment(steps, way))
 
     def teach(self, teacher_sizes: dict[str, int]) -> None:
         """Say which tasks have a teacher, and its image size, before their training images are opened."""
@@ -224,15 +214,10 @@ class TaskData(LightningDataModule):
         images = sum(len(store) for store, _ in tasks.values())
         size, each = max(self.tasks[name].batch_size for name in names), self.trainer.accumulate_grad_batches
         per_pass = batches_per_pass(images, size, shard.world_size)
-
         unlabelled = self._store(names[0], UNLABELLED) if UNLABELLED in self.tasks[names[0]].stores else None
-
-        def plan_pass(number: int) -> list[Plan]:
-            return with_unlabelled(plan_training(tasks, size, shard, (*key, number)), unlabelled)
-
-        return Batches(
-            plan_steps(plan_pass, per_pass, self._progress.next_batches(per_pass, each)), self.workers
-        )
+        plan_pass = partial(plan_training, tasks, size, shard, unlabelled=unlabelled)
+        numbers = self._progress.next_batches(per_pass, each)
+        return Batches(plan_steps(lambda number: plan_pass((*key, number)), per_pass, numbers), self.workers)
 
     def val_dataloader(self) -> Batches:
         return self.evaluation_batches(self._tasks_to_score(), "val")
@@ -255,9 +240,8 @@ class TaskData(LightningDataModule):
     def sample_images(self, tasks: Sequence[str], split: str, device: torch.device) -> Iterator[Tensor]:
         """Batches of up to 1,000 unaugmented images from across a split, the same on every rank."""
         for name in tasks:
-            total = len(self.tasks[name].stores[split])
-            spread = torch.linspace(0, total - 1, min(total, 1000 // len(tasks)), dtype=torch.float64)
-            yield from self.images_at(name, split, spread.round().long(), device)
+            spread = evenly(len(self.tasks[name].stores[split]), 1000 // len(tasks))
+            yield from self.images_at(name, split, spread, device)
 
     def images_at(self, name: str, split: str, indices: Tensor, device: torch.device) -> Iterator[Tensor]:
         """These images of a task's split, unaugmented, in batches of float RGB in [0, 1]."""
@@ -267,13 +251,9 @@ class TaskData(LightningDataModule):
 
     def evaluation_batches(self, names: Iterable[str], split: str) -> Batches:
         """This rank's part of a split, unaugmented, task after task."""
-        plans = [
-            plan
-            for name in names
-            for plan in plan_evaluation(
-                name, self._store(name, split), self.tasks[name].batch_size, self._shard
-            )
-        ]
+        plans = []
+        for name in names:
+            plans += plan_evaluation(name, self._store(name, split), self.tasks[name].batch_size, self._shard)
         return Batches(plans, self.workers)
 
     @property
@@ -287,15 +267,11 @@ def as_steps(augment: Any) -> list[Any]:
     return [augment] if callable(augment) or isinstance(augment, str) else list(augment)
 
 
-def _augment(given: Any, preprocess: Preprocess) -> Augment:
+def _augment(steps: list[Any], preprocess: Preprocess) -> Augment:
     """Our own steps by name, and then the user's transforms as one."""
-    steps = as_steps(given)
     names, own = [step for step in steps if not callable(step)], list(filter(callable, steps))
     unknown = [name for name in names if name not in _BUILT_IN]
-    require(
-        not unknown,
-        f"`augment` takes {listing(_BUILT_IN)} and transforms, not {listing(unknown)}.",
-    )
+    require(not unknown, f"`augment` takes {listing(_BUILT_IN)} and transforms, not {listing(unknown)}.")
     return [*names, Transforms.tried(own, preprocess)] if own else names
 
 

@@ -7,13 +7,11 @@ from typing import NamedTuple
 from packlight.data.layouts.finding import read_images
 from packlight.data.layouts.folders import EXPECTED
 from packlight.data.layouts.label_files import LabelFiles
+from packlight.data.layouts.locating import tidy
 from packlight.data.layouts.reading import Choices, Label, Reading
 from packlight.data.layouts.splits import has_splits
-from packlight.data.layouts.tree import scan, tidy
 from packlight.errors import listing, require
-from packlight.images.listing import composed, is_image, visible_entries
-
-_NO_CHOICES = Choices()
+from packlight.images.listing import composed, is_image, scan, visible_entries
 
 
 class Labelled(NamedTuple):
@@ -27,13 +25,21 @@ class Labelled(NamedTuple):
 def read_splits(
     path: Path, classes: Sequence[str], choices: Choices
 ) -> tuple[dict[str | None, dict[str, str]], list[str]]:
-    """By split, the class of each image at `path` in the order of `classes`, and the reader's notes."""
+    """By split, the class of each image at `path`, and the reader's notes. `classes` come first, in order."""
     known = {composed(name): name for name in classes}
     reading = _read(path, choices, known)
-    names = {label.name: label.name for label in reading.labels.values() if label.name not in known}
     require(reading.labels, f"{path} has no labelled images. {EXPECTED}")
-    splits = {split: _matched(path, reading, split, known | names).labels for split in reading.splits}
-    return splits, reading.notes
+    given = path if path.is_dir() else path.parent
+    home = tidy(given)
+
+    def as_given(file: Path) -> str:
+        return str(given / file.relative_to(home) if file.is_relative_to(home) else file)
+
+    def labels(files: dict[str, list[str]]) -> dict[str, str]:
+        names = known | {name: name for name in files if name not in known}
+        return {as_given(Path(file)): names[name] for name in names for file in files.get(name, [])}
+
+    return {split: labels(reading.by_class(split)) for split in reading.splits}, reading.notes
 
 
 def require_known(path: Path, names: Iterable[str], classes: Collection[str]) -> None:
@@ -47,39 +53,23 @@ def require_known(path: Path, names: Iterable[str], classes: Collection[str]) ->
 
 def read_training_images(path: Path, classes: Sequence[str] | None, choices: Choices) -> Labelled:
     """The images at `path`, from its train split if it has splits. Without `classes` any names will do."""
-    known = {composed(name): name for name in classes or ()}
-    reading = _read(path, choices, known or None)
-    split = next(iter(reading.splits - {None}), None) and "train"
-    require(split in {None, *reading.splits}, f"{path} has no train split, and only training images will do.")
-    return _matched(path, reading, split, known or {name: name for name in reading.by_class(split)})
+    splits, notes = read_splits(path, classes or (), choices)
+    split = None if splits.keys() == {None} else "train"
+    require(split in splits, f"{path} has no train split, and only training images will do.")
+    if classes:
+        require_known(path, splits[split].values(), classes)
+    return Labelled(splits[split], split, notes)
 
 
-def _read(path: Path, choices: Choices, known: Collection[str] | None) -> Reading:
+def _read(path: Path, choices: Choices, known: Collection[str]) -> Reading:
+    """Like `read_images`, which would not take the folder of a single class."""
     name = composed(tidy(path).name)
-    if choices == _NO_CHOICES and path.is_dir() and (known is None or name in known):
+    if choices == Choices() and path.is_dir() and (not known or name in known):
         entries = visible_entries(path)
-        holds_classes = any(
-            one.is_dir() and (known is None or composed(one.name) in known) for one in entries
-        )
+        holds_classes = any(one.is_dir() and (not known or composed(one.name) in known) for one in entries)
         if any(map(is_image, entries)) and not holds_classes:
             folder = scan(tidy(path))
             if not (has_splits(folder) or (files := LabelFiles(folder, choices)).sure):
                 files.refuse_unread([], dict.fromkeys(folder.images(), name), None)
                 return Reading("one class's folder", dict.fromkeys(folder.images(), Label(name)))
-    return read_images(path, choices, known or ())
-
-
-def _matched(path: Path, reading: Reading, split: str | None, known: dict[str, str]) -> Labelled:
-    files = reading.by_class(split)
-    require_known(path, (known.get(name, name) for name in files), known.values())
-    require(files, f"{path} has no labelled images. {EXPECTED}")
-    given = path if path.is_dir() else path.parent
-    home = tidy(given)
-
-    def as_given(file: Path) -> str:
-        return str(given / file.relative_to(home) if file.is_relative_to(home) else file)
-
-    labels = {
-        as_given(Path(file)): name for spelling, name in known.items() for file in files.get(spelling, [])
-    }
-    return Labelled(labels, split, reading.notes)
+    return read_images(path, choices, known)

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset, Subset
 from tqdm import tqdm
 
 from packlight.data.layouts.label_text import SEVERAL
-from packlight.data.samples import Samples, Source
+from packlight.data.samples import Source, numbered
 from packlight.errors import PacklightError, listing, require
 from packlight.images.arrays import Held
 from packlight.images.decoding import as_pixels, opened
@@ -83,41 +83,24 @@ def read_objects(
             items, labels = _samples(reader)
             if renames and usual and own != usual:  # Its numbers are not those of the training split.
                 labels = [usual.index(own[label]) if isinstance(label, int) else label for label in labels]
-            found[split] = items, [_named(label, given if renames else own) for label in labels]
+            names = [_named(label, given if renames else own) for label in labels]
         except (PacklightError, ValueError) as error:
             raise PacklightError(f"its {split} split: {error}") from None
-        if missing := found[split][1].count(None):
+        found[split] = [(item, name) for item, name in zip(items, names, strict=True) if name is not None]
+        if missing := names.count(None):
             notes.append(f"{missing:,} image(s) of the {split} split have no label, and are left out.")
-    present = set(found["train"][1]) - {None}
-    order = [
-        *(given if renames else usual),
-        *sorted(map(str, present), key=lambda name: (len(name), name) if name.isdecimal() else (0, name)),
-    ]
-    index = {
-        name: number for number, name in enumerate(dict.fromkeys(name for name in order if name in present))
-    }
-    require(
-        not renames or present >= set(given),
-        f"there are no training images of {listing(set(given) - present)}.",
-    )
-    strangers = {name for _, names in found.values() for name in names} - {None, *index}
-    require(not strangers, f"there are no training images of {listing(sorted(map(str, strangers)))}.")
-    samples = {
-        split: Samples.of_files(
-            [item for item, name in zip(items, names, strict=True) if name is not None],
-            [index[name] for name in names if name is not None],
-        )
-        for split, (items, names) in found.items()
-    }
-    return Source(list(index), samples, None, "Python objects", tuple(notes))
+    present = {name for _, name in found["train"]}
+    first = given if renames else [name for name in usual if name in present]
+    rest = sorted(present, key=lambda name: (len(name), name) if name.isdecimal() else (0, name))
+    classes = list(dict.fromkeys([*first, *rest]))
+    return Source(classes, numbered(classes, found), None, "Python objects", notes)
 
 
 def _reader(name: str, split: Any, columns: Mapping[str, str | None]) -> _Reader:
     if isinstance(split, tuple):
+        is_pair = len(split) == 2 and all(isinstance(one, Sized) for one in split)
         require(
-            len(split) == 2
-            and all(isinstance(one, Sized) for one in split)
-            and len(split[0]) == len(split[1]),
+            is_pair and len(split[0]) == len(split[1]),
             f"its {name} split is a tuple, so it must be images and as many labels.",
         )
         # A pandas column would be indexed by its own row names.
@@ -137,11 +120,8 @@ def _samples(reader: _Reader) -> tuple[list[Any], list[Any]]:
     with seeded_everywhere("objects"):  # The caller's random streams stay as they are.
         for index in tqdm(range(len(reader)), desc="Reading samples", delay=2, leave=False, disable=None):
             image, label = reader.sample(index)
-            items.append(
-                os.fspath(image)
-                if isinstance(image, str | os.PathLike)
-                else Held(reader, index, _digest(image))
-            )
+            is_path = isinstance(image, str | os.PathLike)
+            items.append(os.fspath(image) if is_path else Held(reader, index, _digest(image)))
             labels.append(_plain(label))
         for item in items[:: max(len(items) // _TRIALS, 1)]:
             require(

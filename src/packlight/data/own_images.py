@@ -6,10 +6,9 @@ from packlight.data.layouts.archives import is_archive, unpacked
 from packlight.data.layouts.finding import read_images
 from packlight.data.layouts.folders import EXPECTED, FolderReader
 from packlight.data.layouts.reading import Choices, Reading
-from packlight.data.layouts.tree import scan
-from packlight.data.samples import Samples, Source
+from packlight.data.samples import Samples, Source, numbered
 from packlight.errors import listing, require
-from packlight.images.listing import images_in
+from packlight.images.listing import images_in, scan
 
 
 def read_own(root: Path, choices: Choices = Choices()) -> Source:  # noqa: B008  It is frozen.
@@ -28,7 +27,7 @@ def read_unlabelled(root: Path) -> Samples:
     folder = unpacked(root) if is_archive(root) else root
     paths = images_in(folder) if folder.is_dir() else []
     require(paths, f"`unlabelled` takes a folder or archive of images, and there are none in {root}.")
-    return Samples.of_files(paths, [0] * len(paths))
+    return Samples.without_labels(paths)
 
 
 def _source(root: Path, reading: Reading, mirrorable: bool | None) -> Source:
@@ -36,20 +35,7 @@ def _source(root: Path, reading: Reading, mirrorable: bool | None) -> Source:
     files = {split or "train": reading.by_class(split) for split in reading.splits}
     found = f"has {listing(sorted(files))} but no train folder or rows" if files else "has no training images"
     require("train" in files, " ".join([f"{root} {found}.", *reading.notes, EXPECTED]))
-    index = {name: number for number, name in enumerate(files["train"])}
-    strangers = {name: own[0] for split in files.values() for name, own in split.items() if name not in index}
-    require(
-        not strangers,
-        f"{root} has no training images of {listing(strangers)}, so there is no class for "
-        f"{listing(strangers.values(), 1)}.",
-    )
-    splits = {
-        split: Samples.of_files(
-            [path for own in by_class.values() for path in own],
-            [index[name] for name, own in by_class.items() for _ in own],
-        )
-        for split, by_class in sorted(files.items())
-    }
-    return Source(
-        list(index), splits, mirrorable, reading.layout, tuple(reading.notes), tuple(reading.left_out)
-    )
+    classes = list(files["train"])
+    pairs = {split: [(p, name) for name, own in files[split].items() for p in own] for split in sorted(files)}
+    splits = numbered(classes, pairs)
+    return Source(classes, splits, mirrorable, reading.layout, reading.notes, reading.left_out)

@@ -1,10 +1,12 @@
 """Labelled images before they are decoded."""
 
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from packlight.errors import listing, require
 from packlight.images.arrays import Held
 from packlight.seeds import derive_seed
 
@@ -18,8 +20,14 @@ class Samples:
     digests: np.ndarray | None = None  # A hash of each file's content, once `with_digests` has read them.
 
     @classmethod
-    def of_files(cls, paths: list[Any], labels: list[int]) -> "Samples":
-        return cls(np.array(paths, dtype=object), np.array(labels, dtype=np.int64))
+    def of_files(cls, labels: Sequence[tuple[Any, int]]) -> "Samples":
+        """From pairs of an image and its class index."""
+        items = np.array([item for item, _ in labels], object)
+        return cls(items, np.array([label for _, label in labels], np.int64))
+
+    @classmethod
+    def without_labels(cls, paths: Iterable[str]) -> "Samples":
+        return cls.of_files([(path, 0) for path in paths])
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -60,8 +68,8 @@ class Source:
     splits: dict[str, Samples]
     mirrorable: bool | None = True  # Whether a mirrored image keeps its class. None if nobody knows.
     layout: str = ""  # In words, where it had to be found.
-    notes: tuple[str, ...] = ()
-    left_out: tuple[str, ...] = ()  # The images that have no label.
+    notes: Sequence[str] = ()
+    left_out: Sequence[str] = ()  # The images that have no label.
 
     @property
     def is_published(self) -> bool:
@@ -71,3 +79,15 @@ class Source:
     def of_classes(self, chosen: list[int]) -> "Source":
         splits = {split: samples.of_classes(chosen) for split, samples in self.splits.items()}
         return replace(self, classes=[self.classes[index] for index in chosen], splits=splits)
+
+
+def numbered(classes: list[str], splits: Mapping[str, list[tuple[Any, str]]]) -> dict[str, Samples]:
+    """Return each split's samples, from pairs of an image and the name of its class."""
+    index = {name: number for number, name in enumerate(classes)}
+    strangers = {name: item for pairs in splits.values() for item, name in pairs if name not in index}
+    require(
+        not strangers,
+        f"there are no training images of {listing(strangers)}, so there is no class for "
+        f"{listing(strangers.values(), 1)}.",
+    )
+    return {split: Samples.of_files([(i, index[name]) for i, name in own]) for split, own in splits.items()}

@@ -11,9 +11,8 @@ import numpy as np
 from packlight.data.own_images import read_folder, read_own
 from packlight.data.published import read_cars, read_cub, read_flowers, read_imagenet, read_places
 from packlight.data.samples import Samples, Source
-from packlight.errors import PacklightError
+from packlight.errors import PacklightError, require
 
-_IDX_PREFIXES = {"train": "train", "test": "t10k"}
 _FASHION = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot".split(",")  # noqa: SIM905
 _DIGITS = [str(digit) for digit in range(10)]
 
@@ -32,12 +31,10 @@ def read_mnist(name: str, classes: list[str], root: Path) -> Source:
     folder = root if any(root.glob("train-images?idx3-ubyte*")) else root / name / "raw"
     if not any(folder.glob("train-images?idx3-ubyte*")):
         _from_torchvision(name, root, True, "train-images-idx3-ubyte.gz and its three companions")
-    splits = {
-        split: Samples(
-            _idx(folder, f"{prefix}-images", 3), _idx(folder, f"{prefix}-labels", 1).astype(np.int64)
-        )
-        for split, prefix in _IDX_PREFIXES.items()
-    }
+    splits = {}
+    for split, prefix in (("train", "train"), ("test", "t10k")):
+        pixels, labels = _idx(folder, f"{prefix}-images", 3), _idx(folder, f"{prefix}-labels", 1)
+        splits[split] = Samples(pixels, labels.astype(np.int64))
     return Source(classes, splits, mirrorable=name != "MNIST")
 
 
@@ -65,12 +62,10 @@ def _from_torchvision(name: str, root: Path, train: bool, expected: str) -> Any:
 
 def _idx(folder: Path, stem: str, rank: int) -> np.ndarray:
     files = sorted(file for file in folder.glob(f"{stem}?idx{rank}-ubyte*") if file.is_file())
-    if not files:
-        raise PacklightError(f"{folder} lacks {stem}-idx{rank}-ubyte.gz.")
+    require(files, f"{folder} lacks {stem}-idx{rank}-ubyte.gz.")
     try:
-        content = (
-            gzip.decompress(files[0].read_bytes()) if files[0].suffix == ".gz" else files[0].read_bytes()
-        )
+        content = files[0].read_bytes()
+        content = gzip.decompress(content) if files[0].suffix == ".gz" else content
         shape = np.frombuffer(content, ">u4", count=rank, offset=4)
         return np.frombuffer(content, np.uint8, offset=4 + 4 * rank).reshape(shape)
     except Exception as error:

@@ -42,6 +42,13 @@ class HoldOut(NamedTuple):
         needed = np.isin(draws, highest[(highest < fraction) | (highest == lowest)])
         return ((draws < fraction) | np.isin(draws, lowest[lowest < highest])) & ~needed
 
+    def without_copies(self, samples: Samples, *others: Samples) -> Samples:
+        """Those of `samples` that are in none of the others, if images are told apart by their content."""
+        if not self.by_content:
+            return samples
+        samples, seen = with_digests(samples), {digest for own in others for digest in digests_of(own)}
+        return samples.take(np.array([digest not in seen for digest in digests_of(samples)], bool))
+
 
 @dataclass(frozen=True)
 class Splits:
@@ -71,9 +78,8 @@ class Splits:
 
     def relabelled(self, places: list[int]) -> "Splits":
         """The same images, with the label `places[n]` for each n."""
-        images = {
-            split: replace(own, labels=np.array(places)[own.labels]) for split, own in self.images.items()
-        }
+        lookup = np.array(places)
+        images = {split: replace(own, labels=lookup[own.labels]) for split, own in self.images.items()}
         return replace(self, images=images)
 
 
@@ -85,17 +91,14 @@ def split_images(found: Source, rule: HoldOut, per_class: int | None, unlabelled
     empty = [name for name, count in zip(classes, counts, strict=True) if not count]
     require(not empty, f"there are no training images of {listing(empty)}.")
     stored = {split: own for split, own in found.splits.items() if split != "train"}
-    scored = (
-        {split: without_copies(own, train) for split, own in stored.items()} if rule.by_content else stored
-    )
+    scored = {split: rule.without_copies(own, train) for split, own in stored.items()}
     copies = {split: len(own) - len(scored[split]) for split, own in stored.items()}
     scored = {split: own for split, own in scored.items() if len(own)}
+    held = np.zeros(len(train), bool)
     if rule.fraction is not None or not scored:
         held = rule.chosen(train, classes)
         require(held.any(), "one image a class leaves none to validate on. Add more, and not copies.")
         scored[HELD_OUT] = train.take(held)
-    else:
-        held = np.zeros(len(train), bool)
     if per_class is not None:
         require(per_class >= 1, f"per_class must be 1 or more, not {per_class}.")
         # Held-out images go to the end of each class's shuffle.
@@ -107,13 +110,7 @@ def split_images(found: Source, rule: HoldOut, per_class: int | None, unlabelled
     }
     images = {"train": train.take(~held), **{split: scored[origin] for split, origin in origins.items()}}
     if unlabelled:
-        kept = without_copies(with_digests(unlabelled), *scored.values()) if rule.by_content else unlabelled
+        kept = rule.without_copies(unlabelled, *scored.values())
         require(len(kept), "all of its `unlabelled` images are validation or test images.")
         images[UNLABELLED], copies[UNLABELLED] = kept, len(unlabelled) - len(kept)
     return Splits(images, origins, rule, {split: count for split, count in copies.items() if count})
-
-
-def without_copies(samples: Samples, *others: Samples) -> Samples:
-    """Those of `samples` that are in none of the others."""
-    seen = {digest for own in others for digest in digests_of(own)}
-    return samples.take(np.array([digest not in seen for digest in digests_of(samples)], bool))

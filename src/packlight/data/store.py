@@ -1,6 +1,6 @@
 """Where a split's pixels come from: decoded once into memory or onto disk, or from its files each time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -94,7 +94,8 @@ def open_store(
 
 def _through_cache(samples: Samples, way: Preprocess, limit: float) -> tuple[Path | None, dict[int, str]]:
     entry, each = CacheEntry(samples, replace(way, mean=(), std=())), way.image_bytes
-    faults = _still_unreadable(samples, entry.suspects(), way)
+    suspects = entry.suspects()  # They are tried again, since a read error may have passed.
+    faults = None if suspects is None else _unreadable(samples, way, suspects)
     if limit and faults is not None and entry.has_pixels(faults, (len(samples) - len(faults)) * each):
         return entry.pixels_without(faults), faults
     if limit and entry.make_room(len(samples) * each, limit):
@@ -104,21 +105,15 @@ def _through_cache(samples: Samples, way: Preprocess, limit: float) -> tuple[Pat
         entry.keep_suspects(faults)
         return entry.pixels_without(faults), faults
     if faults is None:
-        faults = _unreadable(samples, way)
+        faults = _unreadable(samples, way, range(len(samples)))
         entry.keep_suspects(faults)
     return None, faults
 
 
-def _still_unreadable(samples: Samples, suspects: list[int] | None, way: Preprocess) -> dict[int, str] | None:
-    """Try again the images that failed in an earlier run, since a read error may have passed."""
-    if suspects is None:
-        return None
-    errors = _unreadable(samples.take(np.array(suspects, np.int64)), way)
-    return {suspects[number]: error for number, error in errors.items()}
-
-
-def _unreadable(samples: Samples, way: Preprocess) -> dict[int, str]:
-    return _visit(samples, lambda item: open_image(item, way.resize).size, lambda _: None)
+def _unreadable(samples: Samples, way: Preprocess, among: Sequence[int]) -> dict[int, str]:
+    tried = samples.take(np.array(among, np.int64))
+    errors = _visit(tried, lambda item: open_image(item, way.resize).size, lambda _: None)
+    return {among[number]: error for number, error in errors.items()}
 
 
 def _visit(samples: Samples, read: Callable[[Item], object], keep: Callable[..., object]) -> dict[int, str]:

@@ -16,15 +16,15 @@ from packlight.data.own_images import read_own, read_unlabelled
 from packlight.data.samples import Source
 from packlight.data.sources import SOURCES
 from packlight.data.splitting import HoldOut, Splits, split_images
-from packlight.errors import PacklightError, listing, nearest, refuse_empty, require
+from packlight.errors import PacklightError, listing, naming, nearest, refuse_empty, require
 from packlight.files import user_path
 from packlight.images.listing import composed
 
 Augmentation = Literal["crop", "flip", "resized_crop"]
 
 _OWN = ("folder", "csv")
+_SPLITS = ("train", "val", "test")
 DEFAULT_ROOT = "data"
-_USUAL_RULE = HoldOut()
 
 
 @dataclass
@@ -88,9 +88,7 @@ class GivenTask(TaskSpec):
             f"its splits are given, so leave out {listing(unused or ['source'])}.",
         )
         require(self.train is not None, "it needs a `train` split.")
-        splits = {
-            split: own for split in ("train", "val", "test") if (own := getattr(self, split)) is not None
-        }
+        splits = {split: own for split in _SPLITS if (own := getattr(self, split)) is not None}
         columns = {"path": self.path_column, "label": self.label_column}
         return with_digests_of_all(read_objects(splits, self.classes, columns))
 
@@ -98,7 +96,7 @@ class GivenTask(TaskSpec):
 def as_spec(entry: TaskSpec | dict[str, Any]) -> TaskSpec:
     if not isinstance(entry, dict):
         return entry
-    return (TaskSpec if entry.keys().isdisjoint(("train", "val", "test")) else GivenTask)(**entry)
+    return (TaskSpec if entry.keys().isdisjoint(_SPLITS) else GivenTask)(**entry)
 
 
 class Selection(NamedTuple):
@@ -114,32 +112,23 @@ class Selection(NamedTuple):
         return self.found.classes
 
 
-def select_tasks(specs: list[TaskSpec], root: str | None, rule: HoldOut = _USUAL_RULE) -> list[Selection]:
+def select_tasks(specs: list[TaskSpec], root: str | None, rule: HoldOut = HoldOut()) -> list[Selection]:  # noqa: B008
     """List the images of every task, reading each source once. Nothing is decoded yet."""
     require(specs, "data.tasks is empty: list at least one task.")
-    read, tasks = cache(_read), []
+    read, tasks, home = cache(_read), [], user_path(root or ".")
     for spec in specs:
         require(spec.name.strip(), "a task's name is empty.")
-        try:
+        with naming(f"task {spec.name!r}"):
             if isinstance(spec, GivenTask):
                 source = spec.given
             else:
-                kind = _source_name(spec.source)
-                require(
-                    kind not in _OWN or spec.root or root, "it needs a root: its folder, table or archive."
-                )
-                place = user_path(spec.root or ("." if root else DEFAULT_ROOT), user_path(root or "."))
-                source = read(kind, place, Choices.of(spec))
-            more = (
-                read_unlabelled(user_path(spec.unlabelled, user_path(root or ".")))
-                if spec.unlabelled
-                else None
-            )
+                kind, own = _source_name(spec.source), spec.root or (root and ".")
+                require(own or kind not in _OWN, "it needs a root: its folder, table or archive.")
+                source = read(kind, user_path(own or DEFAULT_ROOT, home), Choices.of(spec))
+            more = read_unlabelled(user_path(spec.unlabelled, home)) if spec.unlabelled else None
             for name, classes in _class_groups(spec, source):
                 found = source.of_classes(classes)
                 tasks.append(Selection(name, spec, found, split_images(found, rule, spec.per_class, more)))
-        except PacklightError as error:
-            raise PacklightError(f"task {spec.name!r}: {error}") from None
     repeated = [name for name, count in Counter(task.name for task in tasks).items() if count > 1]
     require(not repeated, f"the task name {listing(repeated)} is repeated: give each task its own.")
     return tasks

@@ -43,8 +43,8 @@ def read_for_scoring(path: Path, tasks: Trained, split: str | None, choices: Cho
     labels = splits[split]
     require_known(path, labels.values(), classes)
     if split in ("val", "test"):
-        trained = set(digests_of(_samples(splits.get("train", {}))))
-        digests = zip(labels, digests_of(_samples(labels)), strict=True)
+        trained = set(digests_of(Samples.without_labels(splits.get("train", {}))))
+        digests = zip(labels, digests_of(Samples.without_labels(labels)), strict=True)
         labels = {file: labels[file] for file, digest in digests if digest not in trained}
         if copies := len(splits[split]) - len(labels):
             notes = [*notes, f"{copies:,} image(s) are copies of training images, and are not scored."]
@@ -58,8 +58,8 @@ def _held_out(labels: dict[str, str], tasks: Trained) -> set[str]:
     for classes, results in tasks:
         if rule := recorded_rule(results):
             places = {name: place for place, name in enumerate(classes)}
-            own = {file: places[name] for file, name in labels.items() if name in places}
-            samples = with_digests(Samples.of_files(list(own), list(own.values())))
+            own = [(file, places[name]) for file, name in labels.items() if name in places]
+            samples = with_digests(Samples.of_files(own))
             chosen = samples.take(rule.chosen(samples, list(classes)))
             held.update(chosen.items if is_recognised(chosen, results) else ())
     return held
@@ -81,7 +81,3 @@ def _split_around(path: Path, classes: Sequence[str]) -> tuple[str, dict[str, st
         return None
     trains = (one for one in visible_entries(folder.parent) if split_and_rest(one.name) == ("train", ()))
     return split, {file: "" for one in trains if one.is_dir() for file in images_in(Path(one.path))}
-
-
-def _samples(labels: dict[str, str]) -> Samples:
-    return Samples.of_files(list(labels), [0] * len(labels))

@@ -36,12 +36,8 @@ def as_array(given: Any) -> np.ndarray:
     values = np.asarray(given)
     if values.ndim == 3 and values.shape[0] in _CHANNELS and (is_tensor or values.shape[2] not in _CHANNELS):
         values = values.transpose(1, 2, 0)
-    if (
-        values.dtype.kind not in "biuf"
-        or not values.size
-        or values.shape[2:] not in ((), (1,), (3,), (4,))
-        or values.ndim < 2
-    ):
+    is_shaped = values.ndim >= 2 and values.shape[2:] in ((), (1,), (3,), (4,))
+    if not (is_shaped and values.size and values.dtype.kind in "biuf"):
         raise PacklightError(f"{type(given).__name__} of shape {values.shape} is not an image.")
     if values.dtype not in (np.uint8, np.uint16):
         top, (low, high) = 255 if values.dtype.kind in "iu" else 1, (values.min(), values.max())

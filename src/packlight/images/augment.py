@@ -33,9 +33,8 @@ def random_crop(
     count, side = pixels.shape[:2]
     drawn_side, drawn_size = like or (side, size)
     padding = drawn_size // 8 if drawn_side == drawn_size else 0
-    starts = torch.randint(
-        -padding, drawn_side - drawn_size + padding + 1, (2, count, 1), generator=generator
-    )
+    last = drawn_side - drawn_size + padding
+    starts = torch.randint(-padding, last + 1, (2, count, 1), generator=generator)
     starts = (starts * size + drawn_size // 2) // drawn_size
     places = (side - 1) - ((side - 1) - (starts + torch.arange(size)).abs()).abs()
     places[0] = (torch.arange(count)[:, None] * side + places[0]) * side
@@ -51,10 +50,7 @@ def random_flip(pixels: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def random_resized_crop(
-    image: Image.Image,
-    size: int,
-    generator: torch.Generator,
-    method: Image.Resampling = Image.Resampling.BILINEAR,
+    image: Image.Image, size: int, generator: torch.Generator, method: Image.Resampling
 ) -> np.ndarray:
     """A window of 8% to 100% of the area and an aspect of 3:4 to 4:3, scaled to `size` x `size`."""
     for area, aspect, across, down in torch.rand(10, 4, generator=generator).tolist():

@@ -61,24 +61,17 @@ class Region:
         return self.path
 
 
-class _Bytes(io.BytesIO):
-    def __str__(self) -> str:
-        return "the given bytes"
-
-
-Item = str | Region | np.ndarray | _Bytes | Held | Image.Image
+Item = str | Region | np.ndarray | bytes | Held | Image.Image
 Given = str | os.PathLike[str] | bytes | Image.Image
 
 
 def as_item(image: Given) -> Item:
     """What `open_image` takes, from what a caller has."""
-    if isinstance(image, Image.Image):
-        return image
     require(
-        isinstance(image, str | os.PathLike | bytes),
+        isinstance(image, str | os.PathLike | bytes | Image.Image),
         f"an image is a path, a file's bytes or a PIL image, not {type(image).__name__}.",
     )
-    return _Bytes(image) if isinstance(image, bytes) else os.fspath(image)
+    return os.fspath(image) if isinstance(image, os.PathLike) else image
 
 
 def as_pixels(image: Any) -> np.ndarray:
@@ -92,8 +85,8 @@ def open_image(item: Item, side: int | None = None, preprocess: Preprocess | Non
     If it is going to be scaled to `side` pixels, a large image is reduced while it is decoded. Without a
     task's `preprocess`, it is decoded as for a new task of 8-bit images.
     """
-    if isinstance(item, np.ndarray) and item.dtype == np.uint8:
-        return Image.fromarray(as_array(item)).convert("RGB")
+    if isinstance(item, np.ndarray) and item.dtype == np.uint8 and as_array(item).shape[2:] != (4,):
+        return Image.fromarray(as_array(item)).convert("RGB")  # A shortcut for arrays without transparency.
     follows = preprocess is None or preprocess.follow_metadata
     least = side and max(2 * side, _LEAST_DRAFT)  # Twice, so that the task's own filter decides the result.
     with opened(item, follows) as (image, deep):
@@ -132,7 +125,7 @@ def opened(item: Item, follow_metadata: bool = True) -> Iterator[tuple[Image.Ima
                 image = source
             else:
                 # Given a path, Pillow maps the file into memory, and scrambles a TIFF that is turned.
-                file = source if isinstance(source, _Bytes) else stack.enter_context(_regular_file(source))
+                file = stack.enter_context(_binary(source))
                 image = stack.enter_context(Image.open(file, formats=FORMATS))
                 if image.width * image.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
@@ -151,32 +144,32 @@ def opened(item: Item, follow_metadata: bool = True) -> Iterator[tuple[Image.Ima
         kind, reason = OutOfRangeError, str(error)
     except Exception as error:  # Pillow's decoders raise many kinds on damaged data.
         reason = getattr(error, "strerror", None) or str(error)
-    name = item if isinstance(item, str | os.PathLike | _Bytes | Held) else "the given image"
-    raise kind(f"cannot read {name}: {reason}")
+    given = "the given bytes" if isinstance(item, bytes) else "the given image"
+    raise kind(f"cannot read {item if isinstance(item, str | os.PathLike | Held) else given}: {reason}")
 
 
-def _source(given: Any) -> str | os.PathLike[str] | _Bytes | np.ndarray | Image.Image:
+def _source(given: Any) -> str | os.PathLike[str] | bytes | np.ndarray | Image.Image:
     """A PIL image that is still undecoded is read from its file, if Pillow alone might lose something."""
     is_undecoded = isinstance(given, ImageFile.ImageFile) and given.tile and given.fp and not given.tell()
     if is_undecoded and (given.format == "TIFF" or is_deep(given)):
         given.fp.seek(0)
-        return os.fsdecode(given.filename) or _Bytes(given.fp.read())
-    if isinstance(given, str | os.PathLike | _Bytes | Image.Image):
-        return given
-    return _Bytes(given) if isinstance(given, bytes) else as_array(given)
+        return os.fsdecode(given.filename) or given.fp.read()
+    return given if isinstance(given, str | os.PathLike | bytes | Image.Image) else as_array(given)
 
 
-def _regular_file(path: str | os.PathLike[str]) -> IO[bytes]:
-    """Reading a pipe or a device could wait for ever."""
-    if not stat.S_ISREG(Path(path).stat().st_mode):
+def _binary(source: str | os.PathLike[str] | bytes) -> IO[bytes]:
+    """Open bytes or a regular file. Reading a pipe or a device could wait for ever."""
+    if isinstance(source, bytes):
+        return io.BytesIO(source)
+    if not stat.S_ISREG(Path(source).stat().st_mode):
         raise ValueError("it is a folder, a pipe or a device, and not a file")
-    return Path(path).open("rb")
+    return Path(source).open("rb")
 
 
 def has_image_header(path: Path) -> bool:
     """Whether a file with an unfamiliar extension starts as an image does."""
     try:
-        with _regular_file(path) as file:
+        with _binary(path) as file:
             Image.open(file, formats=_WITH_SIGNATURE)
     except Image.DecompressionBombError:
         return True

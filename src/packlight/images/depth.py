@@ -130,9 +130,8 @@ def deep_image(image: Image.Image, file: IO[bytes] | None) -> DeepImage | None:
     if file and image.format == "PPM" and _maxval(image) != 0xFFFF:
         stated = 16  # Pillow scales from the header's maximum.
     low_bytes = _split_bytes(image, Image.open(file), tags) if file and not is_deep_grey(image) else None
-    return DeepImage(
-        image, low_bytes, stated, image.format == "PNG", tags.get(Tag.PhotometricInterpretation) == 0
-    )
+    white_is_zero = tags.get(Tag.PhotometricInterpretation) == 0
+    return DeepImage(image, low_bytes, stated, image.format == "PNG", white_is_zero)
 
 
 def is_deep(image: Any) -> bool:

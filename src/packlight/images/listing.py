@@ -3,7 +3,10 @@
 import heapq
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -30,12 +33,66 @@ _DEEPEST = 100
 _MOST_VISITS = 20  # How often links may lead through each folder and link, on average.
 
 
-class Entry(NamedTuple):
-    """A file, or a folder with the entries `inside` it."""
+@dataclass(frozen=True, eq=False)
+class Folder:
+    """A folder and all below it, listed once."""
 
     path: str
-    is_image: bool = False
-    inside: list["Entry"] | None = None
+    own: list[str]  # Its images, without those of its folders.
+    folders: list["Folder"]
+    others: list[str]  # Its files that are no images.
+
+    @cached_property
+    def name(self) -> str:
+        return composed(Path(self.path).name)
+
+    @cached_property
+    def count(self) -> int:
+        return len(self.own) + sum(folder.count for folder in self.folders)
+
+    @cached_property
+    def filled(self) -> list["Folder"]:
+        """Its folders that have images."""
+        return [folder for folder in self.folders if folder.count]
+
+    @property
+    def holds_folders(self) -> bool:
+        """Whether most of its images are in those."""
+        return self.count > 2 * len(self.own)
+
+    def walk(self) -> Iterator["Folder"]:
+        yield self
+        for folder in self.folders:
+            yield from folder.walk()
+
+    def images(self) -> Iterator[str]:
+        return (image for folder in self.walk() for image in folder.own)
+
+    def relative(self, path: str) -> str:
+        """A path below it as a message or a setting gives it."""
+        return path.removeprefix(self.path.rstrip(os.sep) + os.sep).replace(os.sep, "/")
+
+    def without(self, is_unwanted: Callable[[str], bool]) -> "Folder":
+        """Return it without the folders, at any depth, whose names are unwanted."""
+        return replace(
+            self, folders=[one.without(is_unwanted) for one in self.folders if not is_unwanted(one.name)]
+        )
+
+    def only(self, pattern: str) -> "Folder":
+        """With just the images that match a shell pattern, or lie in a folder that does."""
+        wanted = composed(pattern).replace("\\", "/").removeprefix("./").rstrip("/")
+
+        def matches(path: str) -> bool:
+            own = composed(self.relative(path))
+            return own.startswith(f"{wanted}/") or fnmatchcase(own, wanted) or fnmatchcase(own, f"{wanted}/*")
+
+        def pruned(folder: Folder) -> Folder:
+            inner = [kept for one in folder.folders if (kept := pruned(one)).count or not one.count]
+            return replace(folder, own=list(filter(matches, folder.own)), folders=inner)
+
+        kept = pruned(self)
+        require(kept.count, f"`images: {pattern}` matches no image in {self.path}.")
+        return kept
 
 
 class _Name(NamedTuple):
@@ -48,40 +105,42 @@ class _Name(NamedTuple):
 
 def images_in(folder: Path) -> list[str]:
     """The image files in a folder and below it, through symlinks, in an order that every system shares."""
-
-    def images(entries: list[Entry]) -> Iterator[str]:
-        for entry in entries:
-            yield from [entry.path] if entry.is_image else images(entry.inside or [])
-
-    return list(images(entries_below(folder)))
+    return sorted(scan(folder).images(), key=path_order)
 
 
-def entries_below(folder: Path) -> list[Entry]:
+def path_order(path: str) -> str:
+    """A key that sorts paths as if they were compared part by part."""
+    return composed(path).replace(os.sep, "\0")
+
+
+def scan(folder: Path) -> Folder:
     """List a folder and all below it. Symlinks are followed, unless they lead up the tree or in a circle."""
     root = folder.resolve()
     names, visits = _real_folders(root), count(1)
     most = _MOST_VISITS * (1 + sum(one.target is not None for own in names.values() for one in own))
 
-    def entries(path: str, real: Path, depth: int) -> list[Entry]:
+    def listed(path: str, real: Path, depth: int) -> Folder:
         require(depth <= _DEEPEST, f"{folder} has folders more than {_DEEPEST} levels deep.")
         require(next(visits) <= most, f"the links in {folder} lead to the same folders over and over.")
-        paths = (os.path.join(path, one.name) for one in names[real])  # noqa: PTH118  A Path is slow to make.
-        return [
-            Entry(own, one.is_image, entries(own, one.target, depth + 1) if one.target else None)
-            for own, one in zip(paths, names[real], strict=True)
-        ]
+        entries = {os.path.join(path, one.name): one for one in names[real]}  # noqa: PTH118  Path is slow.
+        return Folder(
+            path,
+            [own for own, one in entries.items() if one.is_image],
+            [listed(own, one.target, depth + 1) for own, one in entries.items() if one.target],
+            [own for own, one in entries.items() if not (one.is_image or one.target)],
+        )
 
-    return entries(str(folder), root, 0)
+    return listed(str(folder), root, 0)
 
 
 def _real_folders(root: Path) -> dict[Path, list[_Name]]:
     """List each folder once. Within a circle of links, only the way with the fewest links is kept."""
-    names, detours = dict[Path, list[_Name]](), set[tuple[Path, str]]()
+    names, detours = dict[Path, list[_Name]](), list[tuple[Path, str, Path]]()
     waiting = [(0, 0, root, "", root)]
     while waiting:
         links, depth, parent, name, real = heapq.heappop(waiting)
         if real in names:
-            detours.add((parent, name))
+            detours.append((parent, name, real))
             continue
         names[real] = []
         for entry in visible_entries(real):
@@ -93,17 +152,11 @@ def _real_folders(root: Path) -> dict[Path, list[_Name]]:
             if target:
                 heapq.heappush(waiting, (links + entry.is_symlink(), depth + 1, real, entry.name, target))
             names[real].append(_Name(entry.name, is_image(entry), target))
-    if not detours:
-        return names
-    circle = _circles(names)
-    return {
-        real: [
-            one
-            for one in own
-            if not (one.target and (real, one.name) in detours and circle[real] == circle[one.target])
-        ]
-        for real, own in names.items()
-    }
+    circle = _circles(names) if detours else {}
+    for parent, detour, real in detours:
+        if circle[parent] == circle[real]:
+            names[parent] = [one for one in names[parent] if one.name != detour]
+    return names
 
 
 def _circles(names: dict[Path, list[_Name]]) -> dict[Path, int]:

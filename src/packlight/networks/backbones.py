@@ -121,11 +121,9 @@ class Backbone:
 
 def native_input(spec: BackboneSpec, pretrained: bool) -> tuple[int, tuple[float, ...], tuple[float, ...]]:
     """The image size, mean and deviation that suit a backbone: those of its weights, if it is pretrained."""
-    if not pretrained:
-        return 32, IMAGENET_MEAN, IMAGENET_STD
-    if config := _published_config(spec):
+    if pretrained and (config := _published_config(spec)):
         return config.input_size[-1], tuple(config.mean), tuple(config.std)
-    return 224, IMAGENET_MEAN, IMAGENET_STD
+    return (224 if pretrained else 32), IMAGENET_MEAN, IMAGENET_STD
 
 
 def as_published(spec: BackboneSpec, preprocess: Preprocess) -> Preprocess:
@@ -140,20 +138,13 @@ def as_published(spec: BackboneSpec, preprocess: Preprocess) -> Preprocess:
         from torchvision.models import get_model_weights
 
         own = get_model_weights(spec.name.removeprefix(TORCHVISION)).DEFAULT.transforms()
-        size, interpolation, resize, keep_aspect = (
-            own.crop_size[0],
-            own.interpolation.value,
-            own.resize_size[0],
-            True,
-        )
+        size, interpolation = own.crop_size[0], own.interpolation.value
+        resize, keep_aspect = own.resize_size[0], True
     else:
         return preprocess
-    crop = (
-        {"resize": resize, "keep_aspect": keep_aspect, "torchvision_crop": keep_aspect}
-        if size == preprocess.size
-        else {}
-    )
-    return replace(preprocess, interpolation=interpolation, **crop)
+    if size == preprocess.size:
+        preprocess = replace(preprocess, resize=resize, keep_aspect=keep_aspect, torchvision_crop=keep_aspect)
+    return replace(preprocess, interpolation=interpolation)
 
 
 def sized(spec: BackboneSpec, image_size: int, pretrained: bool = False) -> BackboneSpec:
@@ -224,13 +215,11 @@ def build_headless(spec: BackboneSpec, image_size: int, pretrained: bool = False
 
 def require_finite(spec: BackboneSpec, network: nn.Module) -> None:
     """Refuse NaN or infinite weights. A buffer such as an attention mask may hold infinities."""
-    broken = [
-        key
-        for key, tensor in state_of(network).items()
-        if (
-            ~tensor.isfinite() if isinstance(tensor, nn.Parameter) or "running_" in key else tensor.isnan()
-        ).any()
-    ]
+    broken = []
+    for key, tensor in state_of(network).items():
+        is_learnt = isinstance(tensor, nn.Parameter) or "running_" in key
+        if tensor.isnan().any() or (is_learnt and tensor.isinf().any()):
+            broken.append(key)
     require(
         not broken,
         f"the weights of {spec.name!r} are damaged, with NaN or infinite values in {listing(broken, 3)}.",
@@ -305,18 +294,17 @@ def last_linear(spec: BackboneSpec, network: nn.Module, image_size: int) -> str 
 
 def _published_config(spec: BackboneSpec) -> Any:
     """timm's account of the weights, which its modules carry with them."""
-    if carried := getattr(spec.module, "pretrained_cfg", None):
-        return SimpleNamespace(**{**vars(_timm_config("")), **carried})
-    return (spec.published or _timm_config(spec.name)) if spec.family == "timm" else None
-
-
-def _timm_config(name: str) -> Any:
+    carried = getattr(spec.module, "pretrained_cfg", None)
+    if not (carried or spec.family == "timm"):
+        return None
     from timm.models import PretrainedCfg, get_pretrained_cfg
 
+    if carried:
+        return SimpleNamespace(**{**vars(PretrainedCfg()), **carried})
     try:
-        return (name and get_pretrained_cfg(name)) or PretrainedCfg()
+        return spec.published or get_pretrained_cfg(spec.name) or PretrainedCfg()
     except RuntimeError as error:
-        raise PacklightError(f"unknown backbone {name!r}: {error}") from None
+        raise PacklightError(f"unknown backbone {spec.name!r}: {error}") from None
 
 
 def _reason(error: Exception) -> str:

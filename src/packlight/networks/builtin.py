@@ -60,9 +60,8 @@ class _PreActivationBlock(nn.Module):
 def mlp(num_classes: int = 10, img_size: int = 32, hidden: int = 1024, dropout: float = 0.2) -> nn.Module:
     """A linear layer and three bottlenecks (h, h/4, h), each with BatchNorm, ReLU and dropout."""
     layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
-    for number, widths in enumerate(
-        [(3 * img_size**2, hidden), *[(hidden, hidden // 4, hidden)] * 3], start=1
-    ):
+    blocks = [(3 * img_size**2, hidden), *[(hidden, hidden // 4, hidden)] * 3]
+    for number, widths in enumerate(blocks, start=1):
         linear = (nn.Linear(before, after, bias=False) for before, after in pairwise(widths))
         layers[f"block{number}"] = nn.Sequential(
             *linear, nn.BatchNorm1d(hidden), nn.ReLU(), nn.Dropout(dropout)

@@ -9,12 +9,7 @@ from torch import Tensor, nn
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
-_UNSAID = [
-    ("interpolation", "bilinear"),
-    ("torchvision_crop", False),
-    ("follow_metadata", False),
-    ("bits", None),
-]
+_UNSAID = {"interpolation": "bilinear", "torchvision_crop": False, "follow_metadata": False, "bits": None}
 
 
 @dataclass(frozen=True)
@@ -50,7 +45,7 @@ class Preprocess:
 
     def to_dict(self) -> dict[str, Any]:
         """As packs and checkpoints hold it. Later fields go unsaid at their defaults, so old seals hold."""
-        return {key: value for key, value in asdict(self).items() if (key, value) not in _UNSAID}
+        return {key: value for key, value in asdict(self).items() if (key, value) not in _UNSAID.items()}
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Preprocess":

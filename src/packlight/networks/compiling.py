@@ -16,25 +16,19 @@ class TrainingPass:
         self._network, self._compile, self._cuda_graphs = network, compile, cuda_graphs
 
     def __call__(self, images: Tensor) -> Any:
-        return self._run(self._standardise(images if self.channels_last else images.contiguous()))
+        images = self._standardise(images if self.channels_last else images.contiguous())
+        if not self._compile:
+            return self._network(images)
+        if self._cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        torch._dynamo.maybe_mark_dynamic(images, 0)
+        return self._compiled(images)
 
     @cached_property
-    def _run(self) -> Callable[[Tensor], Any]:
-        return compiled(self._network, self._cuda_graphs) if self._compile else self._network
+    def _compiled(self) -> Callable[[Tensor], Any]:
+        """One graph serves every batch size, so a new task or phase compiles only if it freezes layers."""
+        return torch.compile(self._network, mode="reduce-overhead" if self._cuda_graphs else None)
 
     def __getstate__(self) -> dict[str, Any]:
         """Compiled code can be neither copied nor sent to a worker."""
-        return {name: value for name, value in vars(self).items() if name != "_run"}
-
-
-def compiled(network: nn.Module, cuda_graphs: bool) -> Callable[[Tensor], Any]:
-    """One graph serves every batch size, so a new task or phase compiles nothing unless it freezes layers."""
-    optimised = torch.compile(network, mode="reduce-overhead" if cuda_graphs else None)
-
-    def run(images: Tensor) -> Any:
-        if cuda_graphs:
-            torch.compiler.cudagraph_mark_step_begin()
-        torch._dynamo.maybe_mark_dynamic(images, 0)
-        return optimised(images)
-
-    return run
+        return {name: value for name, value in vars(self).items() if name != "_compiled"}

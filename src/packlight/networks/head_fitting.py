@@ -94,10 +94,8 @@ def fit_further_rows(head: State, old_means: Tensor, features: Tensor, labels: T
     means, _ = class_means(features, labels, int(labels.max()) + 1)
     deviations = features - means[labels]
     for first in range(0, len(means), _MOST_REGRESSED):
-        new, old = (
-            (labels >= first) & (labels < first + _MOST_REGRESSED),
-            torch.cat([old_means, means[:first]]),
-        )
+        new = (labels >= first) & (labels < first + _MOST_REGRESSED)
+        old = torch.cat([old_means, means[:first]])
         spread = deviations[evenly(len(labels), max(_STAND_INS // len(old), 5))]
         inputs = torch.cat([(old[:, None] + spread).flatten(0, 1), features[new]])
         # The old rows are fixed, so they act as one class, whose logit is their log-sum-exp.

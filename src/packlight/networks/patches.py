@@ -23,11 +23,10 @@ def fitting_size(spec: BackboneSpec, size: int) -> int:
     if not (reached := _first_patches(spec, network, size)):
         return size
     axes, side = _axes(reached.layer), reached.side
+    least, period = max(kernel for kernel, _, _ in axes), math.prod(stride for _, stride, _ in axes)
     covered = [
         other
-        for other in range(
-            max(kernel for kernel, _, _ in axes), side + math.prod(stride for _, stride, _ in axes)
-        )
+        for other in range(least, side + period)
         if all((other + 2 * padding - kernel) % stride <= padding for kernel, stride, padding in axes)
     ]
     nearest = min(covered, key=lambda other: (abs(other - side), -other), default=side)

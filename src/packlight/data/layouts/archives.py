@@ -38,9 +38,8 @@ def unpacked(archive: Path) -> Path:
         if not copy.is_whole():
             with ExitStack() as files:
                 members = _members(archive, files, current_lease().limit)
-                copy.write(
-                    sum(one.size for one in members), ((one.name, one.open and one.open()) for one in members)
-                )
+                contents = ((one.name, one.open and one.open()) for one in members)
+                copy.write(sum(one.size for one in members), contents)
     except UnicodeDecodeError:
         raise PacklightError(f"{archive} has names that are not UTF-8. Unpack it yourself.") from None
     except (*_DAMAGE, OSError, ValueError, RuntimeError, KeyError) as error:

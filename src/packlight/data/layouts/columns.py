@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -72,74 +74,68 @@ def _named(header: Sequence[str], role: str) -> list[int]:
     return next(filter(None, tiers), [])
 
 
+@dataclass(frozen=True)
 class ColumnFinder:
-    """`cells` has each column's values, and `embedded` are the columns that held the images themselves."""
+    """Finds the role of each column from its name, its values and the user's choices."""
 
-    def __init__(
-        self,
-        file: Path,
-        header: list[str],
-        cells: Sequence[Sequence[str]],
-        choices: Choices,
-        embedded: Sequence[int],
-    ) -> None:
-        self._file, self._header, self._cells, self._choices = file, header, cells, choices
-        self._embedded = list(embedded)
-        self._values = [set(column) for column in cells]
+    file: Path
+    header: list[str]
+    cells: Sequence[Sequence[str]]  # Each column's values.
+    choices: Choices
+    embedded: Sequence[int]  # The columns that held the images themselves.
 
+    @cached_property
     def path(self) -> int:
-        files = [n for n, own in enumerate(self._cells) if own and all(map(has_image_suffix, own[:20]))]
-        first = [n for n, name in enumerate(self._header) if name][:1]
-        found = self._one(
-            "path",
-            self._embedded or _named(self._header, "path") or files or _named(self._header, "id") or first,
-        )
-        require(found is not None, f"{self._file} has no columns.")
+        files = [n for n, own in enumerate(self.cells) if own and all(map(has_image_suffix, own[:20]))]
+        first = [n for n, name in enumerate(self.header) if name][:1]
+        surest = self.embedded or _named(self.header, "path") or files or _named(self.header, "id") or first
+        found = self._one("path", surest)
+        require(found is not None, f"{self.file} has no columns.")
         return found or 0
 
     def all(self) -> Columns:
-        path, named = self.path(), self._one("label", _named(self._header, "label"))
-        rest = [n for n, name in enumerate(self._header) if name and n not in (path, named)]
+        path, named = self.path, self._one("label", _named(self.header, "label"))
+        values = list(map(set, self.cells))
+        rest = [n for n, name in enumerate(self.header) if name and n not in (path, named)]
         by_values = [
             n
             for n in rest
-            if (n in _named(self._header, "maybe split") and any(map(split_in, self._values[n])))
-            or (1 < len(self._values[n]) <= _MOST_SPLITS and all(map(split_in, self._values[n])))
+            if (n in _named(self.header, "maybe split") and any(map(split_in, values[n])))
+            or (1 < len(values[n]) <= _MOST_SPLITS and all(map(split_in, values[n])))
         ]
-        split = self._one("split", _named(self._header, "split") or by_values)
-        rest = [n for n in rest if n != split and any(self._values[n])]
+        split = self._one("split", _named(self.header, "split") or by_values)
+        rest = [n for n in rest if n != split and any(values[n])]
         if named is not None or not rest:
             return Columns(path, [] if named is None else [named], split, False)
         require(
-            not _named(self._header, "box"),
-            f"{self._file} lists boxes within images. packlight gives one label to a whole image.",
+            not _named(self.header, "box"),
+            f"{self.file} lists boxes within images. packlight gives one label to a whole image.",
         )
-        binary = [n for n in rest if fmean(value.lower() in YES_OR_NO for value in self._cells[n]) > _MOSTLY]
+        binary = [n for n in rest if fmean(value.lower() in YES_OR_NO for value in self.cells[n]) > _MOSTLY]
         if len(binary) > 1 and not self.is_numbered:
             return Columns(path, binary, split, False)
-        repeating = [n for n in rest if len(self._values[n]) < len(self._cells[n])] or rest
-        label = self._one("label", [n for n in repeating if len(self._values[n]) > 1] or repeating)
+        repeating = [n for n in rest if len(values[n]) < len(self.cells[n])] or rest
+        label = self._one("label", [n for n in repeating if len(values[n]) > 1] or repeating)
         is_list = (
             self.is_numbered
-            and any(map(has_image_suffix, self._cells[path][:1]))
-            and len(self._values[label or 0]) < len(self._cells[path])  # Or they are hashes or captions.
+            and any(map(has_image_suffix, self.cells[path][:1]))
+            and len(values[label or 0]) < len(self.cells[path])  # Or they are hashes or captions.
         )
         return Columns(path, [label or 0], split, not is_list)
 
     @property
     def is_numbered(self) -> bool:
-        return self._header == [str(number + 1) for number in range(len(self._header))]
+        return self.header == [str(number + 1) for number in range(len(self.header))]
 
-    def _one(self, role: str, candidates: list[int]) -> int | None:
-        if (given := getattr(self._choices, f"{role}_column")) is not None:
-            candidates = [
-                n for n, name in enumerate(self._header) if name.casefold() == given.strip().casefold()
-            ]
-            require(candidates, f"{self._file} has no column {given!r}. It has {listing(self._header, 30)}.")
+    def _one(self, role: str, candidates: Sequence[int]) -> int | None:
+        if (given := getattr(self.choices, f"{role}_column")) is not None:
+            wanted = given.strip().casefold()
+            candidates = [n for n, name in enumerate(self.header) if name.casefold() == wanted]
+            require(candidates, f"{self.file} has no column {given!r}. It has {listing(self.header, 30)}.")
         if len(candidates) > 1:
-            examples = {self._header[n]: listing(dict.fromkeys(self._cells[n]), 3) for n in candidates}
+            examples = {self.header[n]: listing(dict.fromkeys(self.cells[n]), 3) for n in candidates}
             raise ambiguous(
-                f"{self._file}: {listing(examples)} could each be the {role}.",
+                f"{self.file}: {listing(examples)} could each be the {role}.",
                 {f"{role}_column: {name}": f"such as {own}" for name, own in examples.items()},
             )
         return candidates[0] if candidates else None

@@ -9,16 +9,15 @@ from packlight.data.layouts.archives import ARCHIVE_SUFFIXES, is_archive, unpack
 from packlight.data.layouts.folders import EXPECTED, FolderReader
 from packlight.data.layouts.label_files import LabelFiles
 from packlight.data.layouts.label_text import spellings
-from packlight.data.layouts.locating import Locator
+from packlight.data.layouts.locating import Locator, tidy
 from packlight.data.layouts.names import is_generic, names_no_labels, split_in
 from packlight.data.layouts.reading import Choices, Label, Reading, ambiguous
 from packlight.data.layouts.sheets import TABLE_SUFFIXES
 from packlight.data.layouts.tables import Row, Table, is_submission
-from packlight.data.layouts.tree import Folder, scan, tidy
 from packlight.errors import PacklightError, listing, require
 from packlight.files import user_path
 from packlight.images.decoding import has_image_header
-from packlight.images.listing import visible_entries
+from packlight.images.listing import Folder, scan, visible_entries
 
 _NEARLY_ALL = 0.9
 _HARMLESS = (*TABLE_SUFFIXES, ".md", ".yaml", ".yml", ".py", ".ini", ".db", "")
@@ -33,19 +32,14 @@ def read_images(root: Path, choices: Choices, known: Collection[str] = ()) -> Re
         return _of_table(tidy(root), choices, known)
     whole = scan(tidy(root))
     folder = whole.only(choices.images) if choices.images else whole
-    if not folder.count and not choices.table:
-        archives = [
-            one for own in whole.walk() for one in own.others if one.lower().endswith(ARCHIVE_SUFFIXES)
-        ]
-        if archives:
-            raise ambiguous(
-                f"{root} has archives, and no images.", {f"root: {one}": "it is unpacked" for one in archives}
-            )
-    reading = (
-        FolderReader(folder, choices.layout, known).read()
-        if choices.layout
-        else _of_folder(folder, choices, known)
-    )
+    archives = [one for own in whole.walk() for one in own.others if one.lower().endswith(ARCHIVE_SUFFIXES)]
+    if archives and not (folder.count or choices.table):
+        readings = {f"root: {one}": "it is unpacked" for one in archives}
+        raise ambiguous(f"{root} has archives, and no images.", readings)
+    if choices.layout:
+        reading = FolderReader(folder, choices.layout, known).read()
+    else:
+        reading = _of_folder(folder, choices, known)
     if choices.images is None:
         _refuse_twins(reading)
     _account_for_the_rest(reading, folder)
@@ -157,35 +151,24 @@ def _with_folders(rows: dict[str, Row], folders: Reading, is_chosen: bool) -> di
         for path, row in rows.items()
         if row.label and path in folders.labels
     }
-    names, has_splits = dict(pairs), None not in folders.splits
+    names, in_folders = dict(pairs), folders.splits
+    has_splits = None not in in_folders
     agree = len(pairs) == len(names) == len(set(names.values())) and all(
         label.isdecimal() or label.casefold() == name.casefold() for label, name in pairs
     )
     is_list = not any(row.label for row in rows.values())
     if not is_list and (is_chosen or not agree or not (pairs or has_splits)):
         return _with_other_splits(_labelled(rows), folders.labels)
-    renamed = {
-        path: Row(
-            folders.labels[path].name if path in folders.labels else names.get(row.label or "", row.label),
-            row.split,
-        )
-        for path, row in rows.items()
-    }
+    renamed = {path: Row(names.get(row.label or "", row.label), row.split) for path, row in rows.items()}
+    renamed |= {path: Row(one.name, rows[path].split) for path, one in folders.labels.items() if path in rows}
     splits = {row.split for row in renamed.values() if row.label}
     if splits - {None, "train"} and not has_splits:
-        unlisted = (
-            {} if "train" in splits else {path: Row(one.name, None) for path, one in folders.labels.items()}
-        )
-        return _labelled(unlisted | renamed)
+        unlisted = {path: Row(one.name, None) for path, one in folders.labels.items()}
+        return _labelled(renamed if "train" in splits else unlisted | renamed)
     # A table may set aside some of the training folder, or label a split that has no class folders.
-    more = {
-        path: Label(row.label, row.split)
-        for path, row in renamed.items()
-        if row.label and row.split and has_splits
-    }
-    return (
-        more | folders.labels | {path: one for path, one in more.items() if one.split not in folders.splits}
-    )
+    more = {path: Label(name, split) for path, (name, split) in renamed.items() if name and split}
+    set_aside = {path: one for path, one in more.items() if one.split not in in_folders}
+    return more | folders.labels | set_aside if has_splits else folders.labels
 
 
 def _with_other_splits(by_table: dict[str, Label], by_folder: dict[str, Label]) -> dict[str, Label]:

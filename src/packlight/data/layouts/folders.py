@@ -22,9 +22,8 @@ from packlight.data.layouts.splits import (
     possible_classes,
     unwrapped,
 )
-from packlight.data.layouts.tree import Folder
 from packlight.errors import PacklightError, listing, require
-from packlight.images.listing import composed
+from packlight.images.listing import Folder, composed
 
 EXPECTED = (
     "Expected a folder for each class, within train/ and val/ or test/ if there are splits, or a "
@@ -156,12 +155,10 @@ class FolderReader:
             return
         if not names or (split and self._known):
             return
-        cause = f"{folder.path} holds no class folders."
         if self.layout == "file_names":
-            nameless = next(
-                path for path, name in names.items() if not name or (is_scored and name not in self._known)
-            )
-            raise PacklightError(f"{nameless} has no class in its file name, as cat.1.jpg has.")
+            nameless = (p for p, name in names.items() if not name or (is_scored and name not in self._known))
+            raise PacklightError(f"{next(nameless)} has no class in its file name, as cat.1.jpg has.")
+        cause = f"{folder.path} holds no class folders."
         if all(classes) and 1 < len(classes) <= len(names) / 2:
             raise ambiguous(
                 f"{cause} Each file name may start with a class.",
@@ -181,20 +178,13 @@ class FolderReader:
             or (len(holding) > 1 and not flat and all(split_and_rest(name)[0] for name in names))
             or (any(map(names_images, names)) and all(map(is_generic, names)) and unknown == folder.filled)
         ):
-            inner = listing((one.name for one in unwrapped(holding[0], ()).filled), 3) if holding else ""
             layout = "classes" if self.layout == "classes" else "splits"
-            raise ambiguous(
-                f"the folders {listing(names, 4)} in {folder.path} may not be classes.",
-                {
-                    f"layout: {layout}": "they are the classes",
-                    **(
-                        {"layout: inner_classes": f"the classes are those inside, as {inner}"}
-                        if inner
-                        else {}
-                    ),
-                    **self._each_alone(holding if folder is self._top else []),
-                },
-            )
+            readings = {f"layout: {layout}": "they are the classes"}
+            if holding:
+                inner = listing((one.name for one in unwrapped(holding[0], ()).filled), 3)
+                readings["layout: inner_classes"] = f"the classes are those inside, as {inner}"
+            readings |= self._each_alone(holding if folder is self._top else [])
+            raise ambiguous(f"the folders {listing(names, 4)} in {folder.path} may not be classes.", readings)
 
     def _each_alone(self, folders: list[Folder]) -> dict[str, str]:
         return {f"images: {self._root.relative(one.path)}": "only that folder is the task" for one in folders}

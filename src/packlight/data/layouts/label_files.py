@@ -9,9 +9,9 @@ from packlight.data.layouts.names import PLAIN_SPLITS, names_labels, names_no_la
 from packlight.data.layouts.reading import Choices, ambiguous
 from packlight.data.layouts.sheets import SPREADSHEETS, TABLE_SUFFIXES
 from packlight.data.layouts.tables import Row, Table, is_submission
-from packlight.data.layouts.tree import Folder
 from packlight.data.layouts.unread import Suspects
 from packlight.errors import PacklightError, listing, require
+from packlight.images.listing import Folder
 
 _MOST_IN_A_FOLDER = 20  # More of one kind are notes on single images, such as boxes or captions.
 
@@ -51,9 +51,8 @@ class LabelFiles:
         return self._root.relative(str(file))
 
     def _table(self, file: Path) -> Table:
-        return Table(
-            file, self._choices, self._locator, split_in(*self._name(file.with_suffix("")).split("/"))
-        )
+        hint = split_in(*self._name(file.with_suffix("")).split("/"))
+        return Table(file, self._choices, self._locator, hint)
 
     def _consider(self, file: Path) -> None:
         if not file.stat().st_size:
@@ -146,13 +145,9 @@ class LabelFiles:
             or split_in(*(one for one in self._root.relative(file).split("/")[:-1] if one != row.label))
             for file, row in rows.items()
         }
-        if self._choices.table and len(set(splits.values())) == 1:
+        if not all(splits.values()) or (self._choices.table and len(set(splits.values())) == 1):
             return rows
-        return (
-            {file: row._replace(split=splits[file]) for file, row in rows.items()}
-            if all(splits.values())
-            else rows
-        )
+        return {file: row._replace(split=splits[file]) for file, row in rows.items()}
 
     def description(self, tables: list[Table]) -> str:
         return "; ".join(f"{self._name(table.file)} ({table.description})" for table in tables[:4])

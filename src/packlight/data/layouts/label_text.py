@@ -42,8 +42,7 @@ def refuse_combinations(labels: set[str], where: str) -> None:
         require(
             len(set(map(len, parts.values()))) < 2 or not (are_mixes or 2 * len(lists) > len(combined)),
             f"{where}: {min(lists or combined, default='')!r} looks like a list of labels. {SEVERAL}. "
-            "To take "
-            "each combination as a class, name the column with `label_column`.",
+            "To take each combination as a class, name the column with `label_column`.",
         )
 
 

@@ -5,17 +5,16 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from packlight.data.layouts.names import names_masks, split_in
 from packlight.data.layouts.reading import ambiguous
-from packlight.data.layouts.tree import Folder, tidy
 from packlight.errors import listing
 from packlight.files import as_path
-from packlight.images.listing import composed, has_image_suffix
+from packlight.images.listing import Folder, composed, has_image_suffix
 
 _ELSEWHERE = re.compile(r"[A-Za-z]:[\\/]|[\\/]|\w+://")
 Parts = tuple[str, ...]
@@ -36,6 +35,12 @@ def is_absolute(text: str) -> bool:
 
 def is_file(path: str) -> bool:
     return os.path.isfile(path)  # noqa: PTH113  Path's version raises if a cell is too long for a name.
+
+
+def tidy(path: Path) -> Path:
+    """One spelling for one file: absolute, and without `..` unless a symlink makes that matter."""
+    short = Path(os.path.normpath(path.absolute()))
+    return short if ".." not in path.parts or short.resolve() == path.resolve() else path.absolute()
 
 
 def beside(table: Path, text: str) -> str:
@@ -65,19 +70,20 @@ class Locator:
         texts = [_parts(row.text) for row in rows]
         shared = len(os.path.commonprefix([parts[:-1] for parts in texts]))  # noqa: RUF071
         best: list[list[Parts]] = [[] for _ in rows]
-        for dropped in range(shared + 1):
-            for by_id in (False, True):
-                found = [self._candidates(parts, dropped, by_id) for parts in texts]
-                best = max(best, found, key=lambda own: sum(map(bool, own)))
-                if all(best):
-                    return self._chosen(table, rows, best)
-        return self._chosen(table, rows, best)
+        for dropped, by_id in product(range(shared + 1), (False, True)):
+            found = [self._candidates(parts, dropped, by_id) for parts in texts]
+            best = max(best, found, key=lambda own: sum(map(bool, own)))
+            if all(best):
+                break
+        if any(len(own) > 1 for own in best):  # Names repeat here, so a lone one may be a stranger's too.
+            splits = {split_in(*parts[:-1]) for parts in self._files}
+            best = [self._narrowed(table, row, own, splits) for row, own in zip(rows, best, strict=True)]
+        return [self._files[own[0]] if own else None for own in best]
 
     @cached_property
     def _files(self) -> dict[Parts, str]:
-        return {
-            tuple(composed(self.scope().relative(path)).split("/")): path for path in self.scope().images()
-        }
+        folder = self.scope()
+        return {tuple(composed(folder.relative(path)).split("/")): path for path in folder.images()}
 
     def _indexed(self, length: int, by_id: bool) -> dict[Parts, list[Parts]]:
         index: dict[Parts, list[Parts]] = {}
@@ -87,16 +93,8 @@ class Locator:
 
     def _candidates(self, parts: Parts, dropped: int, by_id: bool) -> list[Parts]:
         found = self._index(len(parts) - dropped, by_id).get(_key(parts[dropped:], by_id), [])
-        split = split_in(
-            *parts[:dropped]
-        )  # The files of another split are other images, whatever their names.
+        split = split_in(*parts[:dropped])  # Another split's files are other images, whatever their names.
         return [one for one in found if split_in(*one[:-1]) in (None, split)] if split else found
-
-    def _chosen(self, table: Path, rows: Sequence[Wanted], found: list[list[Parts]]) -> list[str | None]:
-        if any(len(own) > 1 for own in found):  # Names repeat here, so a lone one may be a stranger's too.
-            splits = {split_in(*parts[:-1]) for parts in self._files}
-            found = [self._narrowed(table, row, own, splits) for row, own in zip(rows, found, strict=True)]
-        return [self._files[own[0]] if own else None for own in found]
 
     def _narrowed(self, table: Path, row: Wanted, found: list[Parts], splits: set[str | None]) -> list[Parts]:
         found = [one for one in found if row.label in one[:-1]] or found

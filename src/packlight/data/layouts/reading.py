@@ -1,12 +1,11 @@
 """What the user may say of a data set, and what the reader makes of it."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
 
 from packlight.errors import PacklightError, listing, require
-from packlight.images.listing import composed
+from packlight.images.listing import path_order
 
 Layout = Literal["classes", "splits", "splits_in_classes", "inner_classes", "file_names"]
 
@@ -68,11 +67,7 @@ class Reading:
         for path, label in self.labels.items():
             if label.split == split:
                 files.setdefault(label.name, []).append(path)
-        return {name: sorted(files[name], key=_parts) for name in sorted(files)}
-
-
-def _parts(path: str) -> str:
-    return composed(path).replace(os.sep, "\0")  # As if it were compared part by part.
+        return {name: sorted(files[name], key=path_order) for name in sorted(files)}
 
 
 def ambiguous(cause: str, readings: Mapping[str, str]) -> PacklightError:

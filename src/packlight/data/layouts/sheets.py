@@ -62,9 +62,7 @@ def read_sheet(file: Path) -> Sheet:
         return _of_json(file, text) if suffix in _JSON else _of_text(file, text)
     except UnicodeDecodeError as error:
         line = len((error.object[: error.start] + b".").splitlines())
-        raise PacklightError(
-            f'{file}, line {line}: this is not UTF-8 text. Save it as "CSV UTF-8".'
-        ) from None
+        raise PacklightError(f'{file}, line {line}: it is not UTF-8 text. Save it as "CSV UTF-8".') from None
     except csv.Error as error:
         raise PacklightError(f"{file}, {error}.") from None
     except (ValueError, RecursionError) as error:
@@ -170,18 +168,15 @@ def _with_header(file: Path, rows: list[Row], delimiter: str) -> Sheet:
         not _NUMBER.fullmatch(name) and all(map(_NUMBER.fullmatch, below))
         for name, *below in zip(*first[start:], strict=False)
     )
-    if not any(map(has_image_suffix, header)) and (
-        lists_files or heads_numbers or any(map(is_known, header))
-    ):
+    heads_columns = lists_files or heads_numbers or any(map(is_known, header))
+    if heads_columns and not any(map(has_image_suffix, header)):
         rows = rows[1:]
     else:
         widths = {len(cells) for _, cells in rows}
         header = [str(number + 1) for number in range(min(widths) if delimiter == " " else len(header))]
         header = header[:2] if delimiter == " " and len(widths) > 1 else header
-    return Sheet(
-        header,
-        [(line, _as_wide(cells, len(header), delimiter, f"{file}, line {line}")) for line, cells in rows],
-    )
+    rows = [(line, _as_wide(cells, len(header), delimiter, f"{file}, line {line}")) for line, cells in rows]
+    return Sheet(header, rows)
 
 
 def _fit(rows: Iterable[Row], delimiter: str) -> tuple[bool, bool]:

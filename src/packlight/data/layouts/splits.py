@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Container
 
 from packlight.data.layouts.names import PLAIN_SPLITS, is_generic, split_and_rest
-from packlight.data.layouts.tree import Folder
 from packlight.errors import require
+from packlight.images.listing import Folder
 
 
 def named_as_splits(folder: Folder) -> dict[Folder, str]:
@@ -58,12 +58,9 @@ def unwrapped(folder: Folder, classes: Container[str], within_split: bool = Fals
         beside_empty_class = any(
             not (one.count or one.others or one.folders or is_generic(one.name)) for one in folder.folders
         )
-        if (
-            is_class
-            or not wraps
-            or len(folder.own) > inner.count
-            or (beside_empty_class and not has_splits(inner))
-        ):
+        if is_class or not wraps or len(folder.own) > inner.count:
+            break
+        if beside_empty_class and not has_splits(inner):
             break
         if is_split and not within_split and not has_splits(unwrapped(inner, classes)):
             break

@@ -19,9 +19,8 @@ from packlight.errors import PacklightError, listing, require
 from packlight.images.listing import composed, has_image_suffix
 
 _NOT_LABELS = re.compile(r"submission|sample_?sub|predictions?|\bpreds?\b", re.IGNORECASE)
-_COUNTERS = re.compile(
-    "epochs?|steps?|iter(ation)?s?", re.IGNORECASE
-)  # They only look like the ids of images.
+# They only look like the ids of images.
+_COUNTERS = re.compile("epochs?|steps?|iter(ation)?s?", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -44,7 +43,7 @@ class Table:
         self._lines = [line for line, _ in rows]
         self._cells = [[cells[number] for _, cells in rows] for number in range(len(self._header))]
         self._finder = ColumnFinder(file, self._header, self._cells, choices, self.embedded)
-        self._texts = [locator.unescaped(file, text) for text in self._cells[self._finder.path()]]
+        self._texts = [locator.unescaped(file, text) for text in self._cells[self._finder.path]]
         self.notes: list[str] = []
 
     @cached_property
@@ -92,7 +91,7 @@ class Table:
         ]
         if len(fitting) == 1:
             choices = replace(self._choices, label_column=fitting[0])
-            self.columns = ColumnFinder(self.file, self._header, self._cells, choices, self.embedded).all()
+            self.columns = replace(self._finder, choices=choices).all()
         return len(fitting) == 1
 
     def is_blank_for(self, classes: Mapping[str, str | None]) -> bool:
@@ -104,9 +103,9 @@ class Table:
         """Return the columns that could be other labels than `classes`, with some of their values."""
         if self._images and not any(image in classes for image in self._images if image):
             return {}
-        if _COUNTERS.fullmatch(self._header[self._finder.path()]):
+        if _COUNTERS.fullmatch(self._header[self._finder.path]):
             return {}
-        others = [n for n in range(len(self._header)) if n != self._finder.path()]
+        others = [n for n in range(len(self._header)) if n != self._finder.path]
         numbers = [n for n in others if all(map(str.isdecimal, self._cells[n]))]
         if self._finder.is_numbered and len(numbers) == 4:  # They are boxes.
             others = [n for n in others if n not in numbers]
@@ -153,21 +152,17 @@ class Table:
         labels = [names[cell] for cell in cells]
         if self._choices.label_column is None:
             refuse_combinations(set(filter(None, labels)), where)
-        if missing := [
-            (line, cell) for line, cell in zip(self._lines, cells, strict=True) if not names[cell]
-        ]:
-            written = listing(dict.fromkeys(cell for _, cell in missing))
+        if missing := [cell for cell, name in names.items() if not name]:
             self.notes.append(
-                f"{len(missing):,} row(s) of {self.file.name} have no label ({written}), from {self._unit} "
-                f"{missing[0][0]} on."
+                f"{sum(not label for label in labels):,} row(s) of {self.file.name} have no label "
+                f"({listing(missing)}), from {self._unit} {first_lines[missing[0]]} on."
             )
         return labels
 
     def _hot(self, numbers: list[int], row: int) -> str | None:
         if odd := [n for n in numbers if self._cells[n][row].lower() not in YES_OR_NO]:
             raise PacklightError(
-                f"{self._at(self._lines[row])}: {self._header[odd[0]]!r} is "
-                f"{self._cells[odd[0]][row]!r}, "
+                f"{self._at(self._lines[row])}: {self._header[odd[0]]!r} is {self._cells[odd[0]][row]!r}, "
                 "where a one-hot column has 0 or 1. If one column is the label, name it with `label_column`."
             )
         hot = [self._header[n] for n in numbers if self._cells[n][row].lower() in YES]
@@ -212,8 +207,7 @@ class Table:
                 raise PacklightError(f"{self._at(line)}: the path is empty.")
             if not (file or direct) and is_absolute(row.text) and not Path(row.text).parent.is_dir():
                 raise PacklightError(
-                    f"{self._at(line)}: {row.text} is an absolute path or a URL from another "
-                    "computer, "
+                    f"{self._at(line)}: {row.text} is an absolute path or a URL from another computer, "
                     "and no image here ends as it does. Give the images' folder with `images`."
                 )
             expected = None if file or direct or not row.label else beside(neighbour, row.text)
@@ -227,9 +221,7 @@ class Table:
         )
         if found is not self._direct and any(found):
             row, file = next(pair for pair in zip(wanted, found, strict=True) if pair[1])
-            cause = (
-                "has paths from another computer" if is_absolute(row.text) else "does not give whole paths"
-            )
+            cause = "has paths from another computer" if is_absolute(row.text) else "gives only partial paths"
             self.notes.append(
                 f"{self.file.name} {cause}, so its images were found by name: "
                 f"{row.text!r} is {self._locator.scope().relative(str(file))!r}."

@@ -21,8 +21,7 @@ from urllib.parse import unquote
 from packlight.data.layouts.columns import is_incidental
 from packlight.data.layouts.names import names_labels, names_no_labels, split_in
 from packlight.data.layouts.sheets import SPREADSHEETS
-from packlight.data.layouts.tree import Folder
-from packlight.images.listing import composed, has_image_suffix
+from packlight.images.listing import Folder, composed, has_image_suffix
 
 _SAMPLE = 2**22  # Bytes of each file. Only its start is searched.
 _MANY = 20  # A file names the images if it names this many, or a third of them.
@@ -84,6 +83,8 @@ class Suspects:
 
     def __init__(self, root: Folder, classes: Mapping[str, str | None]) -> None:
         self._root, self._classes = root, classes
+        self._counts = {folder.path: folder.count for folder in root.walk()}
+        self._unlabelled = sum(name is None for name in classes.values())
 
     def among(self, files: Iterable[Path]) -> Iterator[Path]:
         """Yield the files that name the images and may say something else of them than their folders do."""
@@ -131,14 +132,6 @@ class Suspects:
         return max(min(_MANY, min(filter(None, counts), default=0) / 3), 4)
 
     @cached_property
-    def _counts(self) -> dict[str, int]:
-        return {folder.path: folder.count for folder in self._root.walk()}
-
-    @cached_property
-    def _unlabelled(self) -> int:
-        return sum(name is None for name in self._classes.values())
-
-    @cached_property
     def _by_stem(self) -> dict[str, list[str]]:
         index: dict[str, list[str]] = {}
         for image in self._classes:
@@ -175,9 +168,8 @@ class Suspects:
                 (names if has_image_suffix(f".{key[-1]}") else stems if is_telling else short).append(mention)
         covered = {image for one in short for image in one.images}
         count, total = min(len(covered), len(short)), len(self._classes)
-        are_ids = (
-            2 * count > total if is_table else count > 0.9 * total > 0.8 * len(short)
-        )  # Each about once.
+        # Ids name each image about once.
+        are_ids = 2 * count > total if is_table else count > 0.9 * total > 0.8 * len(short)
         return names if 4 * len(names) > len(stems) else short if are_ids else stems
 
     def _with_path(self, tokens: list[str], mention: _Mention) -> _Mention:
@@ -236,9 +228,8 @@ class Suspects:
             classes.append(self._classes_of(beside or images))
         found = list(map(_SIDECAR_LABEL.search, texts))
         if any(found):
-            return could_be_other_labels(
-                [(one[1] or one[2]).strip() if one else "" for one in found], classes
-            )
+            labels = [(one[1] or one[2]).strip() if one else "" for one in found]
+            return could_be_other_labels(labels, classes)
         words = [[one for one in _tokens(text) if one.isalpha()] for text in texts]
         are_forms = sidecars[0].suffix.lower() != ".txt" and len(set(map(len, words))) == 1  # Not captions.
         return are_forms and any(could_be_other_labels(slot, classes) for slot in zip(*words, strict=True))
