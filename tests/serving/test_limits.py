@@ -113,7 +113,7 @@ def test_large_uploads_take_turns_and_small_ones_pass_them(pack, photo):
 
 def test_large_images_are_decoded_one_at_a_time_and_small_ones_pass_them(pack, photo, monkeypatch):
     def views(item, task):
-        if Image.open(item).width ** 2 > intake.SMALL_PIXELS:
+        if Image.open(io.BytesIO(item)).width ** 2 > intake.SMALL_PIXELS:
             decoding.append(item)
             assert go_on.wait(60)
         return real(item, task)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from packlight.data.batches import Batch, TaughtBatch
+from packlight.data.batches import Batch
 from packlight.data.datamodule import data_of
 from packlight.data.store import Store
 from packlight.distill.checking import misleading
@@ -138,7 +138,7 @@ class Teachers(Part):
 
     def shown(self, batch: Batch) -> Shown:
         mixer, labels, views = Mixer.drawn(self.by_task[batch.task].plan.mix), batch.labels, []
-        for pixels in batch.views if isinstance(batch, TaughtBatch) else [batch.pixels]:
+        for pixels in batch.views or [batch.pixels]:
             images = as_floats(pixels)
             if mixer:  # Labelled images mix only with each other, so that their labels are known.
                 images = torch.cat([mixer(own) for own in images.tensor_split([len(labels)]) if len(own)])
