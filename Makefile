@@ -15,7 +15,7 @@ test-lowest:
 	$(PYTHON) -m venv $(LOWEST)
 	sed -nE 's/^    "([a-z0-9-]+)[^>]*>=([0-9.]+).*/\1==\2/p' pyproject.toml >$(LOWEST)/versions.txt
 	$(LOWEST)/bin/pip install -q -c $(LOWEST)/versions.txt -e ".[dev]"
-	$(LOWEST)/bin/pytest -q -n 2 --dist worksteal
+	$(LOWEST)/bin/pytest -q -n 2 --dist worksteal -m 'not slow'
 
 lint: .venv/installed
 	$(BIN)/ruff check .

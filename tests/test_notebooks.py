@@ -18,6 +18,7 @@ def kernel():
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.long
 def test_a_notebook_runs_in_an_empty_folder_and_draws(path, tmp_path, kernel):
     notebook = nbformat.read(path, 4)
     notebook.cells.insert(0, nbformat.v4.new_code_cell(f"%reset -f\n%cd -q {tmp_path}"))

@@ -18,6 +18,7 @@ from support import (
 )
 
 
+@pytest.mark.long
 def test_the_quick_start_is_accurate_and_quiet():
     done = command("fit")
     assert done.returncode == 0, done.stderr
@@ -49,6 +50,7 @@ def test_fast_dev_run_writes_nothing():
 SHORT = ["--model.epochs", 1, "--model.retrain_epochs", 1, "--trainer.default_root_dir", "run"]
 
 
+@pytest.mark.long
 def test_split_cifar100_config():
     classes = [f"class{index:02}" for index in range(99)] + ["train"]  # CIFAR-100 has a class of that name.
     write_images("cifar/train", classes, 1)
@@ -70,6 +72,7 @@ def test_split_fashion_mnist_config():
     assert results("run")["tasks"]["fashion-1"]["samples"] == 4
 
 
+@pytest.mark.long
 def test_folders_config_learns_and_is_scored_from_another_folder(monkeypatch):
     write_images("data/birds", ["jay", "owl", "tit"], 10)
     for split, count in (("train", 8), ("val", 3), ("test", 4)):

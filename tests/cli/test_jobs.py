@@ -64,6 +64,7 @@ def wait_for(condition):
         time.sleep(0.05)
 
 
+@pytest.mark.long
 def test_local_processes_stop_with_their_command_and_give_the_tensors_of_a_sequence(launched):
     settings = {**ON_A_BASE, "data.tasks": TASKS[:2]}
     Path("holding.py").write_text(
@@ -86,6 +87,7 @@ def test_local_processes_stop_with_their_command_and_give_the_tensors_of_a_seque
     }
 
 
+@pytest.mark.long
 def test_settings_by_task_reach_their_jobs(launched, digits_run, capsys):
     settings = {
         **ON_A_BASE,
@@ -118,6 +120,7 @@ def test_tasks_are_added_to_a_pack_and_updated_in_place(launched, in_sequence):
     assert_same_run("run", fit("sequence", settings))
 
 
+@pytest.mark.long
 def test_a_failed_task_loses_no_other_and_can_be_mended(launched, capsys):
     more = [{**TASKS[1], "name": f"more {number}", "per_class": 4} for number in range(2)]
     settings = {**ON_A_BASE, "data.tasks": [*TASKS, *more], "model.epochs": 1, "jobs": 1}
@@ -214,6 +217,7 @@ def test_each_job_gets_a_gpu_or_its_share_of_the_threads(monkeypatch):
     assert slots(2, 5, "OMP_NUM_THREADS") == ["8"] * 2
 
 
+@pytest.mark.long
 def test_the_runs_of_a_study_go_out_as_jobs(launched, capsys):
     shared = flags({**SMALL, "model.epochs": 1, "data.tasks": TASKS[:2]})
     study = ["study", "order", "--seeds", 4, "--jobs", 2, *shared]
@@ -240,6 +244,7 @@ echo "Submitted batch job $$"
 }
 
 
+@pytest.mark.long
 def test_slurm_is_one_setting(in_sequence, capsys):
     Path("bin").mkdir()
     for name, script in FAKE_SLURM.items():

@@ -36,6 +36,7 @@ def test_a_study_runs_its_fits_as_processes(capsys):
     assert f"{found['mean_top1']:.1%}" in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_each_task_takes_each_place(launched):
     split = ["--data.tasks", "[{name: 7, source: digits, split: 3, per_class: 5}]"]
     assert cli("study", "order", "--seeds", 0, *SHARED, *split) == 0
@@ -47,6 +48,7 @@ def test_each_task_takes_each_place(launched):
     assert [list(run.tasks) for run in load_runs("kept")] == [["a", "b", "c"], ["a", "c", "b"]]
 
 
+@pytest.mark.long
 def test_a_stopped_study_goes_on_and_repeats_nothing(launched, capsys):
     study = ["study", "ratio", "--ratios", 0.5, 0.9, "--seeds", 0, 1, *SHARED]
     assert "did not finish" in refusal(capsys, *study, "--trainer.max_epochs", 3)
@@ -62,6 +64,7 @@ def test_a_stopped_study_goes_on_and_repeats_nothing(launched, capsys):
     assert "other settings" in refusal(capsys, *study, "--model.lr", 0.5)
 
 
+@pytest.mark.long
 def test_every_method_gets_a_row_and_the_same_epochs(launched):
     assert cli("study", "methods", "--seeds", 0, *SHARED, *flags({"data.tasks": TASKS[:2]})) == 0
     runs = load_runs("runs/methods")

@@ -98,6 +98,7 @@ def by_hand(tmp_path_factory):
         for recipe in PACKS
     ],
 )
+@pytest.mark.long
 def test_every_launcher_gives_the_same_pack_in_one_folder(launcher, recipe, by_hand):
     done = LAUNCHERS[launcher](fit_args(..., {**PACKS[recipe], "model.step_epochs": 3}))
     assert done.returncode == 0, done.stderr

@@ -19,6 +19,7 @@ from packlight.networks.classifier import Preprocess
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.long
 def test_commands_work_as_on_windows():
     pets = {"name": "pets", "root": str(write_images("pets", count=20))}
     settings = {**PACKS["lowrank"], "data.tasks": [pets, {**pets, "name": "more"}], "model.epochs": 1}

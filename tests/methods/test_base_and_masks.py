@@ -182,6 +182,7 @@ def test_no_head_is_fitted_to_a_random_backbone(model, fitted):
     assert [not torch.equal(*pair) for pair in zip(heads(False), heads(True), strict=True)] == fitted
 
 
+@pytest.mark.long
 def test_the_recipe_from_scratch_learns_and_takes_a_task_later():
     recipe = {"config": "from-scratch", "model.epochs": ..., "model.retrain_epochs": ...}
     whole = fit("whole", {**recipe, **WITNESS})
@@ -195,6 +196,7 @@ def test_the_recipe_from_scratch_learns_and_takes_a_task_later():
     assert torch.equal(logits(later, "c"), logits(whole, "c"))
 
 
+@pytest.mark.long
 def test_separate_networks_get_the_same_recipe():
     found = results(fit("run", {**ON_A_BASE, "model": "IndividualNetworks", "model.epochs": ...}))
     assert found["epochs"]["planned"] == 3 * 4
@@ -214,6 +216,7 @@ def test_the_published_protocol_is_one_setting_away(setting):
     assert (found["tasks"]["a"]["norm"], found["tasks"]["a"]["masks"]) == ("frozen", False)
 
 
+@pytest.mark.long
 def test_two_ranks_agree_on_masks_heads_and_a_teacher(digits_run):
     teachers = [
         {"task": "b", "teacher": str(digits_run / "pack.safetensors"), "losses": {"vid_lp": 1, "kd": 1}}

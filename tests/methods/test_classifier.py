@@ -41,6 +41,7 @@ def test_pretrained_weights_and_their_preprocessing_are_used(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["imagenet", "places365"])
+@pytest.mark.long
 def test_large_scale_configs(name):
     for split in ("train", "val"):
         write_images(f"images/{split}", "abcdef"[: 6 if name == "imagenet" else 2], 1, size=(50, 40))

@@ -62,6 +62,7 @@ def test_every_optimizer_trains_and_holds_old_tasks(name):
 
 
 @pytest.mark.parametrize("norm", ["frozen", "per_task"])
+@pytest.mark.long
 def test_two_ranks_agree_hold_old_tasks_and_count_each_image_once(norm, digits_run):
     settings = {**WITNESS, **DECAY, **TWO_RANKS, **DROPOUT_NET, "model.norm": norm}
     run = fit("run", {**settings, "trainer.accumulate_grad_batches": 1 + (norm == "per_task")})
@@ -137,6 +138,7 @@ def test_the_optimizer_never_sees_a_gradient_of_a_held_weight(monkeypatch):
         ("vit_tiny_patch16_224", "frozen"),
     ],
 )
+@pytest.mark.long
 def test_published_backbones(backbone, norm, tmp_path):
     tasks = [{**task, "per_class": 2} for task in TASKS[:2]]
     settings = {"model.backbone": backbone, "model.backbone_args": ..., "model.norm": norm, "model.lr": 1e-3}

@@ -52,6 +52,7 @@ def test_more_steps_than_batches_still_reach_the_ratio():
     assert found["tasks"]["a"]["weights_owned"] == found["weights"]["total"] / 8
 
 
+@pytest.mark.long
 def test_a_budget_is_kept_and_a_larger_one_prunes_further():
     owned = []
     for budget in (0.02, 0.3):
@@ -66,6 +67,7 @@ def test_a_budget_is_kept_and_a_larger_one_prunes_further():
     assert found["weights"]["total"] > owned[0] > owned[1]
 
 
+@pytest.mark.long
 def test_two_ranks_agree_on_steps_within_a_budget():
     run = fit("run", {**WITNESS, **TWO_RANKS, **BUDGET, "model.prune_steps": 2, "data.tasks": TASKS[:2]})
     torch.testing.assert_close(*(torch.load(run / f"b-rank{rank}.pt") for rank in (0, 1)), rtol=0, atol=0)

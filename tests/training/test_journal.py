@@ -61,6 +61,7 @@ def outcome(folder):
     return pack_bytes(folder), found, load_run(folder).curves().drop(columns="seconds").to_csv()
 
 
+@pytest.mark.long
 def test_a_long_run_killed_at_any_checkpoint_ends_like_a_plain_one(plain, kills):
     assert outcome(fit("run", FIVE)) == outcome(plain)
     assert not Path("run/journal").exists()
@@ -77,6 +78,7 @@ def test_a_users_own_files_in_a_folder_called_journal_stay(kills):
     assert sorted(Path("mine/journal").rglob("*")) == [notes.parent, notes]
 
 
+@pytest.mark.long
 def test_a_checkpoint_with_a_journal_is_small_loads_and_needs_it(plain, kills, capsys):
     fit("run", FIVE)
     early, late = kills[6], kills[-5]
@@ -96,6 +98,7 @@ def test_a_checkpoint_with_a_journal_is_small_loads_and_needs_it(plain, kills, c
     assert "folder as a whole" in refusal(capsys, "fit", *TRUSTED_CKPT, late / "last.ckpt")
 
 
+@pytest.mark.long
 def test_a_long_pack_is_added_to_and_updated_after_the_old_one_is_gone(plain, kills):
     fit("old", {**FIVE, "data.order": [*"abc"]})
     fit("run", {**FIVE, "data.order": [*"bde"], "model.pack": "old/pack.safetensors", "model.update": ["b"]})
@@ -117,6 +120,7 @@ def many(count):
     }
 
 
+@pytest.mark.long
 def test_two_ranks_stop_and_resume_a_long_run():
     settings = {**many(18), **TWO_RANKS}
     fit("run", {**settings, "trainer.max_epochs": 9})
@@ -124,6 +128,7 @@ def test_two_ranks_stop_and_resume_a_long_run():
     assert len(pack_of(fit("run", {**settings, "ckpt_path": "run/last.ckpt"})).tasks) == 18
 
 
+@pytest.mark.long
 def test_more_than_255_tasks_fit_on_a_base_and_nowhere_else(capsys):
     fit("one", many(1))
     copies = [pack_of("one").renamed("t0", f"copy{n}").without_base() for n in range(300)]

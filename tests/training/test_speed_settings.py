@@ -61,6 +61,7 @@ def test_one_graph_serves_every_mask_on_a_base(compilations):
     assert compilations.frame_count == 1
 
 
+@pytest.mark.long
 def test_one_graph_serves_every_low_rank_task(compilations):
     compiled, eager = fit("compiled", {**ON_A_BASE, "model.compile": True}), fit("eager", ON_A_BASE)
     # The graph adds the factors to the weights, where eager mode runs them beside: only rounding differs.

@@ -95,6 +95,7 @@ def test_a_resumed_sequence_is_one_run_with_config_curves_table_and_pack():
 
 
 @pytest.mark.parametrize("mode", ["online", "offline"])
+@pytest.mark.long
 def test_the_server_gets_every_step_of_a_killed_and_resumed_run(mode):
     with wandb_server() as (address, histories):
         os.environ |= {"WANDB_MODE": mode, "WANDB_BASE_URL": address, "WANDB_API_KEY": "0" * 40}
