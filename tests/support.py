@@ -175,6 +175,7 @@ def logged_in_two_fits(folder, variables):
 
 def in_workers(strategy, folder):
     """As in a notebook: fit and validate in two workers, and then use the module here."""
+    os.environ.pop("MASTER_PORT", None)  # An earlier test may have left one, and still listen on it.
     os.chdir(folder)
     trainer, module = python_fit("run", devices=2, strategy=strategy)
     trainer.validate(module, datamodule=two_tasks(), verbose=False)
