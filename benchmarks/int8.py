@@ -12,7 +12,7 @@ from packlight import load_pack
 from packlight.data.labelled import read_splits
 from packlight.data.layouts.reading import Choices
 from packlight.images.augment import as_batch
-from packlight.images.decoding import square_pixels
+from packlight.images.decoding import scaled_pixels
 from packlight.images.listing import images_in
 from packlight.inference.export import export_int8, export_task
 from packlight.inference.pack import Pack
@@ -24,7 +24,7 @@ def measure(pack: Pack, task: str, root: Path, scratch: Path) -> list[float]:
     small = export_int8(pack, task, files[1], images_in(root / "spare"))
     labels = read_splits(root, pack.classes(task), Choices())[0]["test"]
     way = pack.preprocess(task)
-    images = as_batch([square_pixels(path, way) for path in labels], way.size).numpy()
+    images = as_batch([scaled_pixels(path, way) for path in labels], way).numpy()
     truth = [pack.classes(task).index(name) for name in labels.values()]
     found = [InferenceSession(file).run(None, {"images": images})[0].argmax(1) for file in files]
     shares = (small.share, small.float_layers / small.layers, small.agreement, np.equal(*found).mean())

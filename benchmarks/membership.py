@@ -17,7 +17,7 @@ from torch import Tensor
 
 from packlight import load_pack
 from packlight.images.augment import as_batch
-from packlight.images.decoding import square_pixels
+from packlight.images.decoding import scaled_pixels
 from packlight.inference.class_statistics import ClassStatistics, Gaussians, directions
 from packlight.inference.predictor import Predictor
 from packlight.networks.head_fitting import class_means
@@ -38,7 +38,7 @@ def read(predictor: Predictor, task: str, folder: Path, per_class: int) -> Image
     record = predictor.task(task)
     files = [sorted((folder / name).iterdir())[:per_class] for name in record.classes]
     way = record.preprocess
-    batches = [as_batch([square_pixels(str(file), way) for file in own], way.size) for own in files]
+    batches = [as_batch([scaled_pixels(str(file), way) for file in own], way) for own in files]
     reference, own = (torch.cat([predictor.features(one, name) for one in batches]) for name in (None, task))
     labels = torch.cat([torch.full((len(own),), label) for label, own in enumerate(files)])
     return Images(directions(reference), own.double(), labels)

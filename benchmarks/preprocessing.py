@@ -7,7 +7,7 @@ import timm
 from PIL import Image
 
 from packlight.images.augment import as_batch
-from packlight.images.decoding import square_pixels
+from packlight.images.decoding import scaled_pixels
 from packlight.images.listing import images_in
 from packlight.networks.backbones import BackboneSpec, as_published, native_input
 from packlight.networks.classifier import Preprocess, Standardise
@@ -23,6 +23,6 @@ if __name__ == "__main__":
     whole, paths = Preprocess(size, size, mean=mean, std=std), images_in(options.photos)
     theirs = [network(transform(Image.open(path).convert("RGB"))[None]).argmax() for path in paths]
     for name, way in {"As published": as_published(options.backbone, whole), "Squeezed": whole}.items():
-        inputs = (Standardise(mean, std)(as_batch([square_pixels(path, way)], way.size)) for path in paths)
+        inputs = (Standardise(mean, std)(as_batch([scaled_pixels(path, way)], way)) for path in paths)
         same = sum(bool(network(one).argmax() == label) for one, label in zip(inputs, theirs, strict=True))
         print(f"{name}: {same / len(paths):.1%} of {len(paths):,} photos")

@@ -20,9 +20,8 @@ from tabulate import tabulate
 from torch import Tensor
 
 from packlight import TaskData, load_pack
-from packlight.inference.answers import Answerer
+from packlight.inference.answers import Answerer, Asking
 from packlight.inference.evaluation import calibration_bins
-from packlight.inference.routing import KNOWN_RATE
 from packlight.networks.head_fitting import balanced
 
 Lines = list[dict[str, Any]]
@@ -68,7 +67,7 @@ class Trial:
             name: replace(self._records[name], parts={}) if plain else self._records[name] for name in tasks
         }
         answerer, views = Answerer(records, self.features, self.logits), self._views(images_of)
-        return answerer.answers(views, [answerer.settled(None)] * len(views), 1, KNOWN_RATE)
+        return answerer.answers(views, [answerer.settled(None)] * len(views), Asking(1))
 
     def hits(self, task: str, lines: Lines) -> np.ndarray:
         truth = [(task, self.pack.classes(task)[label]) for label in self.images[task].labels]

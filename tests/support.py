@@ -14,18 +14,20 @@ import time
 from pathlib import Path
 
 import numpy as np
+import timm
 import torch
 from lightning.fabric.utilities.rank_zero import _get_rank
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from PIL import Image
+from timm.models._hub import save_for_hf
 from torch import nn
 from torchvision.models import vgg
 
 import packlight
 from packlight.cli.main import main, run
-from packlight.images.decoding import square_pixels
+from packlight.images.decoding import scaled_pixels
 from packlight.networks.backbones import BackboneSpec, build_backbone, sized
 from packlight.networks.builtin import convnet
 from packlight.networks.classifier import Preprocess, Standardise, classifier
@@ -249,7 +251,7 @@ def logits(folder, task, size=8):
 
 def images_of(samples, pack, task):
     """Samples as the input of a task's network, for a task that crops nothing."""
-    pixels = np.stack([square_pixels(item, pack.preprocess(task)) for item in samples.items])
+    pixels = np.stack([scaled_pixels(item, pack.preprocess(task)) for item in samples.items])
     return torch.tensor(pixels).permute(0, 3, 1, 2) / 255
 
 
@@ -364,6 +366,15 @@ ON_A_BASE = {
     "model.pretrained": True,
     "model.retrain_epochs": ...,
 }
+
+
+def tiny_vit(folder, **arguments):
+    """A timm repository with a ViT of four blocks, for 16 pixels in patches of 4. Returns its name."""
+    arguments = {"img_size": 16, "patch_size": 4, "embed_dim": 24, "depth": 4, "num_heads": 2, **arguments}
+    with seeded("tiny vit"):
+        network = timm.create_model("vit_tiny_patch16_224", num_classes=5, **arguments)
+    save_for_hf(network, folder, model_args=arguments, safe_serialization=True)
+    return f"local-dir:{Path(folder).absolute()}"
 
 
 def slim_vgg16(batch_norm=False):

@@ -231,7 +231,15 @@ def test_help_opens_with_the_usual_settings_and_lists_none_that_is_refused(capsy
         cli("fit", "--help")
     printed = capsys.readouterr().out
     assert all(flag in printed[:1200] for flag in ("PATH", "--out", "--model.steps", "--data.image_size"))
-    assert "--trainer.precision" in printed
+    for section, flag in {
+        "data": "--data.holdout",
+        "model": "label_smoothing",
+        "trainer": "--trainer.precision",
+    }.items():
+        assert f"--{section}.help" in printed
+        with pytest.raises(SystemExit):
+            cli("fit", f"--{section}.help")
+        assert flag in (listed := capsys.readouterr().out)
     for name in ("max_steps", "min_steps", "val_check_interval", "overfit_batches"):
-        assert name not in printed
+        assert name not in listed
         assert f"{name} is not supported" in refusal(capsys, *fit_args("run", {f"trainer.{name}": 1}))

@@ -47,7 +47,7 @@ def printed(capsys):
     return [json.loads(line) for line in captured.out.splitlines()], captured.err
 
 
-@pytest.mark.parametrize("args", [["--help"], ["inspect", "--help"], ["configs"]])
+@pytest.mark.parametrize("args", [["--help"], ["fit", "--help"], ["inspect", "--help"], ["configs"]])
 def test_help_imports_no_torch(args):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "packlight", *args], capture_output=True, text=True

@@ -44,7 +44,7 @@ def test_each_image_gets_its_own_window_of_the_mirrored_image(side, padding, win
     padded = np.pad(image, ((padding,) * 2, (padding,) * 2, (0, 0)), "reflect")
     starts = range(len(padded) - 7)
     expected = {padded[y : y + 8, x : x + 8].tobytes() for y in starts for x in starts}
-    crops = random_crop(torch.tensor(image).expand(300, -1, -1, -1), 8, generator(0))
+    crops = random_crop(torch.tensor(image).expand(300, -1, -1, -1), Preprocess(8, side), generator(0))
     assert {crop.numpy().tobytes() for crop in crops} == expected
     assert len(expected) == windows
 
@@ -56,7 +56,7 @@ def test_each_image_gets_its_own_flip_and_resized_crop():
     assert 30 < mirrored < 70
     assert sum(torch.equal(result, image) for result in flipped) == 100 - mirrored
     random, whole = generator(0), Image.fromarray(image.numpy())
-    windows = [random_resized_crop(whole, 4, random, Image.Resampling.BILINEAR) for _ in range(9)]
+    windows = [random_resized_crop(whole, (4, 4), random, Image.Resampling.BILINEAR) for _ in range(9)]
     assert len({window.tobytes() for window in windows}) == 9
 
 

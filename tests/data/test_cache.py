@@ -14,7 +14,7 @@ from packlight.data import store
 from packlight.data.cache_space import Lease
 from packlight.data.own_images import read_folder, read_own
 from packlight.images.augment import random_crop, random_flip
-from packlight.images.decoding import Region, UnreadableImageError, open_image, square_pixels
+from packlight.images.decoding import Region, UnreadableImageError, open_image, scaled_pixels
 from packlight.networks.classifier import Preprocess
 from packlight.seeds import generator
 
@@ -29,7 +29,7 @@ def samples():
 def test_a_second_run_decodes_nothing(samples, monkeypatch):
     expected = store.open_store(samples, EIGHT, True)[0].pixels(EVERY)
     store.open_store(samples, EIGHT, False, 1e6)
-    monkeypatch.setattr(store, "square_pixels", lambda *_: pytest.fail("an image was decoded again"))
+    monkeypatch.setattr(store, "scaled_pixels", lambda *_: pytest.fail("an image was decoded again"))
     assert torch.equal(store.open_store(samples, EIGHT, False, 1e6)[0].pixels(EVERY), expected)
 
 
@@ -80,7 +80,7 @@ def test_a_read_error_that_has_passed_is_forgotten(limit, samples, monkeypatch):
     expected = store.open_store(samples, EIGHT, True)[0].pixels(torch.arange(12))
     with monkeypatch.context() as patch:
         patch.setattr(store, "open_image", failing(open_image))
-        patch.setattr(store, "square_pixels", failing(square_pixels))
+        patch.setattr(store, "scaled_pixels", failing(scaled_pixels))
         for _ in range(2):
             skipping, faults = store.open_store(samples, EIGHT, False, limit)
             assert len(faults) == 1
@@ -108,10 +108,10 @@ def test_a_large_jpeg_is_decoded_smaller_and_looks_the_same(box):
     assert open_image(item, 64).size == ((300, 300) if box else (375, 500))
     with Image.open("large.jpg") as whole:
         expected = whole.crop(box).rotate(-90, expand=True).resize((64, 64), Image.Resampling.BILINEAR)
-    assert np.abs(square_pixels(item, Preprocess(64, 64)) - np.asarray(expected, float)).mean() < 1.5
+    assert np.abs(scaled_pixels(item, Preprocess(64, 64)) - np.asarray(expected, float)).mean() < 1.5
 
 
 def test_augmentation_stays_on_the_images_device():
     pixels = torch.empty(5, 8, 8, 3, dtype=torch.uint8, device="meta")  # Reading a value would raise.
-    result = random_flip(random_crop(pixels, 6, generator(0)), generator(0))
+    result = random_flip(random_crop(pixels, Preprocess(6, 8), generator(0)), generator(0))
     assert (result.is_meta, result.shape) == (True, (5, 6, 6, 3))

@@ -20,7 +20,7 @@ from packlight.images.decoding import (
     as_item,
     has_image_header,
     open_image,
-    square_pixels,
+    scaled_pixels,
 )
 from packlight.images.survey import preprocess_for
 from packlight.networks.classifier import Preprocess
@@ -79,7 +79,7 @@ def decoded(content, way=NEW):
     """The pixels, which must be the same by path, by bytes and as a PIL image."""
     Path("image").write_bytes(content)
     with Image.open("image") as by_path, Image.open(io.BytesIO(content)) as by_bytes:
-        first, *others = (square_pixels(as_item(one), way) for one in ("image", content, by_path, by_bytes))
+        first, *others = (scaled_pixels(as_item(one), way) for one in ("image", content, by_path, by_bytes))
     assert all((first == other).all() for other in others)
     return first.astype(int)
 
@@ -173,7 +173,7 @@ def test_python_s_16_bit_images_keep_their_depth_and_their_identity(form):
     items = read_objects({"train": (images, [0, 1])}, None, {}).splits["train"].items
     way = preprocess_for("t", {"train": items}, OLD)
     assert way.bits == 8
-    assert (square_pixels(items[1], way) == GREY // 20).all()
+    assert (scaled_pixels(items[1], way) == GREY // 20).all()
     assert items[0].digest != items[1].digest
 
 
@@ -309,11 +309,11 @@ def test_a_side_s_length_is_bounded(size):
 def test_a_large_image_is_reduced_to_the_same_picture(mode, monkeypatch):
     image = Image.fromarray(COLOUR[:4, :4]).resize((1200, 1100)).convert("L" if mode == "I;16" else "RGB")
     item = as_item(saved(image.convert(mode), "TIFF"))
-    whole = square_pixels(item, NEW).astype(int)
+    whole = scaled_pixels(item, NEW).astype(int)
     monkeypatch.setattr(decoding, "_LARGE", 10**6)
     monkeypatch.setattr(decoding, "_REDUCED", 10**5)
     assert open_image(item, 32).size == (400, 367)
-    assert abs(square_pixels(item, NEW) - whole).max() <= 2
+    assert abs(scaled_pixels(item, NEW) - whole).max() <= 2
 
 
 def test_a_large_image_is_converted_a_strip_at_a_time(monkeypatch):

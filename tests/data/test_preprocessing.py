@@ -14,7 +14,7 @@ from support import ROOT, TASKS, random_pack, results, write_images
 
 import packlight
 from packlight.images.augment import centre_crop
-from packlight.images.decoding import square_pixels
+from packlight.images.decoding import scaled_pixels
 from packlight.networks.backbones import BackboneSpec, as_published, native_input
 from packlight.networks.classifier import Preprocess, Standardise, as_floats
 
@@ -33,7 +33,7 @@ def test_the_input_is_that_of_the_makers_transform(name, shape):
     size, mean, std = native_input(spec, True)
     way = as_published(spec, Preprocess(size, size, mean=mean, std=std))
     noise = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
-    ours = Standardise(mean, std)(as_floats(centre_crop(torch.tensor(square_pixels(noise, way))[None], size)))
+    ours = Standardise(mean, std)(as_floats(centre_crop(torch.tensor(scaled_pixels(noise, way))[None], way)))
     if spec.family == "timm":
         config = timm.data.resolve_data_config(pretrained_cfg=timm.get_pretrained_cfg(name).to_dict())
         theirs = timm.data.create_transform(**config)

@@ -7,7 +7,7 @@ from support import fit_args, refusal
 from torchvision import datasets
 
 from packlight.data.sources import SOURCES
-from packlight.images.decoding import square_pixels
+from packlight.images.decoding import scaled_pixels
 from packlight.networks.classifier import Preprocess
 
 EXPECTED = {
@@ -32,7 +32,7 @@ def test_each_image_has_its_label_and_is_cropped_to_its_box(name):
     ]
     for samples in source.splits.values():
         for item, label in zip(samples.items, samples.labels, strict=True):
-            pixels = square_pixels(item, Preprocess(32, 32)).astype(int)
+            pixels = scaled_pixels(item, Preprocess(32, 32)).astype(int)
             assert np.abs(pixels - miniatures.COLOURS[label]).max() < 10
 
 

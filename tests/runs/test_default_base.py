@@ -27,6 +27,7 @@ def start_of(settings):
         ("birds --data.image_size 224", (DINO, 224)),
         ("birds --model IndividualNetworks", (DINO, 112)),
         ("birds --model.backbone resnet18.a1_in1k", ("resnet18.a1_in1k", None)),
+        ("birds --config fast", ("convnext_tiny.fb_in22k", 96)),
         ("birds --config folders", ("convnet", 32)),
         ("birds --config from-scratch", (None, None)),
         ("birds --model.pretrained false", (None, None)),
@@ -38,6 +39,15 @@ def start_of(settings):
 )
 def test_the_backbone_and_its_size(flags, expected):
     assert start_of(read_flags(flags.split(), takes_paths=True)) == expected
+
+
+@pytest.mark.parametrize(
+    "given", ["--model.backbone_args {drop_rate:0.1}", "--model.backbone_args.drop_rate 0.1"]
+)
+def test_arguments_join_those_of_the_default_base(given):
+    flag, value = given.split()
+    arguments = Config(read_flags(["birds", flag, value.replace(":", ": ")], True)).model["backbone_args"]
+    assert (arguments["drop_rate"], arguments["stages"]) == (0.1, [3, 7, 11])
 
 
 def test_the_digits_download_nothing():

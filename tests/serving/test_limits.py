@@ -17,6 +17,7 @@ from PIL import Image
 from running_server import post, serving
 
 from packlight import load_pack
+from packlight.inference.answers import Asking
 from packlight.serving import intake
 from packlight.serving.access import Access
 from packlight.serving.batching import MAX_BATCH, Batcher, Job
@@ -83,7 +84,7 @@ def test_a_tiny_file_that_would_take_gigabytes_to_decode_is_refused(server):
 
 
 def in_process(predictor):
-    app = build_app(SimpleNamespace(predictor=predictor), Access("::1", None, False, []), Batcher(1, 0.9))
+    app = build_app(SimpleNamespace(predictor=predictor), Access("::1", None, False, []), Batcher(Asking(1)))
     return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
 
 
@@ -152,7 +153,7 @@ def test_waiting_jobs_form_batches_and_a_failure_ends_with_its_batch():
         go_on.set()
         return await asyncio.gather(first, *rest, return_exceptions=True)
 
-    echo, batcher, sizes, started, go_on = Echo(), Batcher(1, 0.9), [], Event(), Event()
+    echo, batcher, sizes, started, go_on = Echo(), Batcher(Asking(1)), [], Event(), Event()
     echo.answerer = echo
     failure, *answers = asyncio.run(ask())
     assert (type(failure), answers, sizes) == (MemoryError, [*range(1, 41)], [1, MAX_BATCH, 40 - MAX_BATCH])

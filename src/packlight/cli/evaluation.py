@@ -10,9 +10,8 @@ from packlight.cli.reports import check_page_name
 from packlight.data.layouts.reading import Choices
 from packlight.errors import require
 from packlight.files import as_given, user_path, write_atomically
-from packlight.inference.evaluation import Evaluator
+from packlight.inference.evaluation import RANKED, Evaluator
 from packlight.inference.pack import load_pack
-from packlight.inference.scores import TOP_K
 from packlight.report.evaluation_page import render_evaluation
 from packlight.report.evaluation_text import as_text
 from packlight.report.text import printable
@@ -23,7 +22,7 @@ def evaluate(options: Namespace) -> None:
     require(options.batch_size >= 1, "--batch-size must be 1 or more.")
     if options.html is not None:
         check_page_name("--html", options.html)
-    labeller = labeller_for(load_pack(options.pack, options.allow_import), options, TOP_K)
+    labeller = labeller_for(load_pack(options.pack, options.allow_import), options, RANKED)
     task, path = labeller.task, Path(as_given(options.path))
     evaluator = Evaluator(labeller, str(path), options.split, Choices.of(options))
     print_notes(evaluator.notes)

@@ -5,10 +5,12 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from packlight.cli.usage import usage
 from packlight.errors import PacklightError
 from packlight.runs.messages import shown
 
@@ -36,6 +38,9 @@ def main(argv: Sequence[str]) -> int:
         sys.path.append(str(Path.cwd()))  # For a user's factory beside their config.
     try:
         if argv and argv[0] in TRAINING_COMMANDS:
+            if not {"-h", "--help"}.isdisjoint(argv):
+                print(usage(argv[0]), end="")
+                sys.exit(0)
             from packlight.cli.training import train
 
             return train(argv[0], list(argv[1:]))
@@ -75,6 +80,14 @@ def run() -> None:
 def _fail(message: str) -> int:
     print(f"packlight: error: {message}", file=sys.stderr)
     return 1
+
+
+def _class_and_score(text: str) -> tuple[str, float]:
+    name, _, score = text.rpartition("=")
+    with suppress(ValueError):
+        if name:
+            return name, float(score)
+    raise argparse.ArgumentTypeError(f"expected a class and a score, like defective=0.2, not {text!r}")
 
 
 def _parser(with_paths: bool) -> argparse.ArgumentParser:
@@ -134,6 +147,14 @@ def _parser(with_paths: bool) -> argparse.ArgumentParser:
             type=float,
             metavar="RATE",
             help="the share of a task's own unseen images that count as known (default: 0.95)",
+        )
+        command.add_argument(
+            "--threshold",
+            type=_class_and_score,
+            action="append",
+            default=[],
+            metavar="CLASS=SCORE",
+            help="answer this class exactly when its score reaches this; may repeat",
         )
     calibrate = on_a_pack("calibrate", "add the statistics that find a task and calibrate its scores", True)
     calibrate.add_argument("path", metavar="PATH", help="the task's training images: a folder or a table")

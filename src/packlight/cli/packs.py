@@ -3,7 +3,7 @@
 import json
 import sys
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 from tqdm import tqdm
@@ -12,6 +12,7 @@ from packlight.errors import listing, require
 from packlight.files import as_given, user_path
 from packlight.images.decoding import UnreadableImageError
 from packlight.images.listing import images_in
+from packlight.inference.answers import Asking
 from packlight.inference.labelling import Labeller
 from packlight.inference.pack import Pack, load_pack, open_pack
 from packlight.inference.routing import KNOWN_RATE, statistics_of
@@ -59,18 +60,24 @@ def predict(options: Namespace) -> None:
 
 
 def labeller_for(pack: Pack, options: Namespace, top_k: int) -> Labeller:
-    rate = known_rate_for(options, [pack.task(options.task)] if options.task else pack.contents.tasks)
-    return Labeller(pack, options.task, options.device, top_k, rate)
+    asking = asking_for(options, top_k)
+    check_tasks(options, asking, [pack.task(options.task)] if options.task else pack.contents.tasks)
+    return Labeller(pack, options.task, options.device, asking)
 
 
-def known_rate_for(options: Namespace, tasks: Iterable[TaskRecord]) -> float:
-    if options.known_rate is None:
-        return KNOWN_RATE
+def asking_for(options: Namespace, top_k: int) -> Asking:
+    thresholds = dict(options.threshold)
+    require(len(thresholds) == len(options.threshold), "--threshold names a class twice.")
+    return Asking(top_k, KNOWN_RATE if options.known_rate is None else options.known_rate, thresholds)
+
+
+def check_tasks(options: Namespace, asking: Asking, tasks: Collection[TaskRecord]) -> None:
+    """Refuse an option that would have no effect on these tasks."""
+    asking.check_classes(tasks)
     require(
-        any(map(statistics_of, tasks)),
+        options.known_rate is None or any(map(statistics_of, tasks)),
         "--known-rate needs statistics, and this task has none. Add them with `packlight calibrate`.",
     )
-    return options.known_rate
 
 
 def _images_at(given: str) -> list[str]:

@@ -4,13 +4,11 @@ import os
 from argparse import Namespace
 from importlib.util import find_spec
 
-from packlight.cli.packs import known_rate_for
+from packlight.cli.packs import asking_for, check_tasks
 from packlight.errors import require
 from packlight.files import user_path
-from packlight.inference.answers import check_options
 from packlight.inference.pack import load_pack
 from packlight.inference.predictor import Predictor
-from packlight.inference.routing import KNOWN_RATE
 from packlight.inference.task_networks import usable_device
 from packlight.runs.hardware import keep_freed_memory
 
@@ -27,13 +25,12 @@ def serve(options: Namespace) -> None:
 
     key = os.environ.get("PACKLIGHT_API_KEY") if options.api_key is None else options.api_key
     access = Access(options.host, key, options.no_api_key, options.allow_host)
-    check_options(options.top_k, KNOWN_RATE if options.known_rate is None else options.known_rate)
-    device = usable_device(options.device)
+    asking, device = asking_for(options, options.top_k), usable_device(options.device)
     keep_freed_memory()
 
     def load() -> Predictor:
-        return load_pack(options.pack, options.allow_import).predictor(device)
+        predictor = load_pack(options.pack, options.allow_import).predictor(device)
+        check_tasks(options, asking, predictor.tasks.values())
+        return predictor
 
-    pack = LivePack(user_path(options.pack), load)
-    rate = known_rate_for(options, pack.predictor.tasks.values())
-    server.serve(pack, access, Batcher(options.top_k, rate), options.port)
+    server.serve(LivePack(user_path(options.pack), load), access, Batcher(asking), options.port)

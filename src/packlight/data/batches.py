@@ -22,11 +22,12 @@ from packlight.images.transforms import Transforms
 from packlight.seeds import generator
 
 Augment = Sequence[str | Transforms]
+_PADDED_BY = {"crop": 8, "shift": 16}  # These parts of a side.
 PADDING = -1  # The label of an image that only evens out the ranks' shards, and is not scored.
 
 
 class Batch(NamedTuple):
-    """uint8 pixels, N x size x size x 3, of one task. A mixed batch has `sizes` images of each, in turn.
+    """uint8 pixels, N x H x W x 3, of one task. A mixed batch has `sizes` images of each, in turn.
 
     For a teacher, the first of `views` has these images and then unlabelled ones. A second has them larger.
     """
@@ -75,18 +76,18 @@ class _Part:
     def pixels(self, larger: bool = False) -> Tensor:
         """The key alone decides the windows and flips, so they are the same at both sizes."""
         store, drawn = (larger and self.store.larger) or self.store, self.store.preprocess
-        size, random = store.preprocess.size, generator(*self.key)
+        way, random = store.preprocess, generator(*self.key)
         if "resized_crop" in self.augment:
-            images = (open_image(item, 2 * size, drawn) for item in store.samples.items[self.indices.numpy()])
-            windows = [random_resized_crop(image, size, random, filter_of(drawn)) for image in images]
+            images = (open_image(one, 2 * way.size, way) for one in store.samples.items[self.indices.numpy()])
+            windows = [random_resized_crop(one, way.input_shape, random, filter_of(way)) for one in images]
             pixels = torch.from_numpy(np.stack(windows))
-        elif "crop" in self.augment:
-            pixels = random_crop(store.pixels(self.indices), size, random, (drawn.resize, drawn.size))
+        elif part := next((part for name, part in _PADDED_BY.items() if name in self.augment), None):
+            pixels = random_crop(store.pixels(self.indices), way, random, drawn, part)
         else:
             pixels = store.pixels(self.indices)
         pixels = random_flip(pixels, random) if "flip" in self.augment else pixels
         own = next((step for step in self.augment if isinstance(step, Transforms)), None)
-        return own(pixels, self.key) if own and len(pixels) else centre_crop(pixels, size)
+        return own(pixels, self.key) if own and len(pixels) else centre_crop(pixels, way)
 
 
 Plan = list[_Part]

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Protocol, get_args
 
 import cloudpickle
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from torch import Tensor
@@ -70,7 +71,7 @@ class TaskData(LightningDataModule):
         tasks: list[TaskSpec] | None = None,
         order: list[str] | None = None,
         root: str | None = None,
-        image_size: int | None = None,
+        image_size: int | list[int] | None = None,
         resize: int | None = None,
         keep_aspect: bool | None = None,
         batch_size: int | None = None,
@@ -89,16 +90,18 @@ class TaskData(LightningDataModule):
             tasks: The tasks in order, each like {name: birds, root: data/birds}. Null is three digit tasks.
             order: The names of the tasks to run, in their order. Null is all, as listed.
             root: The folder that tasks' roots are relative to, and the root of a task that names none.
-            image_size: The side of the network's input. Null is that of the pack or of the pretrained
-                weights, and else 32.
+            image_size: The side of the network's input, or [height, width]. Given a side, a task of long,
+                narrow images gets as many pixels in their shape. Null is the side of the pack or of the
+                pretrained weights, and else 32.
             resize: Scale images to this side before cropping them to image_size. If this and keep_aspect are
                 null, a published data set gets the crop of pretrained weights at their own size. Otherwise
                 null is image_size.
             keep_aspect: Take an image's central square, in place of squeezing all of it into one.
             batch_size: The most images in a batch, on each device. Null is 64. On a base, a task trains
-                with a hundredth of its images in a batch, from 16 to 64.
-            augment: Any of crop, flip and resized_crop. Null is crop, with flip only for the published
-                sets of photos. From Python, also any torchvision transform.
+                with a hundredth of its images in a batch, from 16 (8 with stages) to 64.
+            augment: Any of crop (by up to an eighth), shift (a sixteenth), flip and resized_crop. Null is
+                crop, or shift on a base with stages, with flip only for the published sets of photos. From
+                Python, also any torchvision transform.
             holdout: Validate on this fraction of the training images, even where val or test exist. Tune
                 with it.
             split_seed: Decides which images are held out and which per_class keeps.
@@ -114,9 +117,16 @@ class TaskData(LightningDataModule):
             name: value for name, value in locals().items() if name not in ("self", "__class__")
         }
         refuse_empty("data", TaskData.__init__, self.arguments)
-        for name, least in (("batch_size", 1), ("image_size", 1), ("workers", 0)):
+        for name, least in (("batch_size", 1), ("workers", 0)):
             value = self.arguments[name]
             require(value is None or value >= least, f"data.{name} must be {least} or more, not {value}.")
+        if isinstance(image_size, Sequence):
+            self.arguments["image_size"] = list(image_size)
+        sides = np.array([1, 1] if image_size is None else image_size)
+        require(
+            sides.shape in ((), (2,)) and sides.min() >= 1,
+            f"data.image_size must be 1 or more, or two such numbers as [height, width], not {image_size}.",
+        )
         require(holdout is None or 0 < holdout < 1, f"data.holdout must be between 0 and 1, not {holdout}.")
         require(tasks is not None or root is None, "data.root is set, but data.tasks is not: list the tasks.")
         specs = [TaskSpec("digits", "digits", split=3)] if tasks is None else tasks
@@ -135,6 +145,12 @@ class TaskData(LightningDataModule):
 
     def __setstate__(self, state: tuple[Any, bytes]) -> None:
         vars(self).update(cloudpickle.loads(state[1]), trainer=state[0])
+
+    @property
+    def shape(self) -> list[int] | None:
+        """The height and width that `image_size` gives, if it is not just a side."""
+        size = self.arguments["image_size"]
+        return size if isinstance(size, list) else None
 
     def select(self, by_content: bool = True) -> list[Selection]:
         """List the images of each task, as they are now. None is decoded yet."""
@@ -169,8 +185,8 @@ class TaskData(LightningDataModule):
     def _matched(self, task: Selection, known: Mapping[str, TaskInfo], held_split: bool) -> Task:
         require(task.name in known, f"the module has no task {task.name!r}. It has {listing(known, 50)}.")
         info, way = known[task.name], known[task.name].preprocess
-        taken = {"resize": way.resize, "keep_aspect": way.keep_aspect, "image_size": way.size}
-        for name, used in taken.items():
+        size = list(way.input_shape) if self.shape else way.size
+        for name, used in {"resize": way.resize, "keep_aspect": way.keep_aspect, "image_size": size}.items():
             if self.setting(task, name) not in (None, used):
                 log.warning(
                     "Ignoring data.%s, because the network of task %r takes %s.", name, task.name, used
@@ -244,11 +260,17 @@ class TaskData(LightningDataModule):
             spread = evenly(len(self.tasks[name].stores[split]), 1000 // len(tasks))
             yield from self.images_at(name, split, spread, device)
 
-    def images_at(self, name: str, split: str, indices: Tensor, device: torch.device) -> Iterator[Tensor]:
-        """These images of a task's split, unaugmented, in batches of float RGB in [0, 1]."""
+    def images_at(
+        self, name: str, split: str, indices: Tensor, device: torch.device, way: Preprocess | None = None
+    ) -> Iterator[Tensor]:
+        """These images of a task's split, unaugmented, in batches of float RGB in [0, 1].
+
+        With another `way` than the task's, they are decoded again.
+        """
         store = self._store(name, split)
+        store = Store(store.samples, way) if way and way != store.preprocess else store
         for batch in indices.split(self.tasks[name].batch_size):
-            yield as_floats(sent(centre_crop(store.pixels(batch), store.preprocess.size), device))
+            yield as_floats(sent(centre_crop(store.pixels(batch), store.preprocess), device))
 
     def evaluation_batches(self, names: Iterable[str], split: str) -> Batches:
         """This rank's part of a split, unaugmented, task after task."""

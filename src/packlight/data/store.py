@@ -14,7 +14,7 @@ from tqdm import tqdm
 from packlight.data.cache import CacheEntry
 from packlight.data.samples import Samples
 from packlight.devices import sent
-from packlight.images.decoding import Item, UnreadableImageError, open_image, square_pixels
+from packlight.images.decoding import Item, UnreadableImageError, open_image, scaled_pixels
 from packlight.networks.classifier import Preprocess
 
 _CHUNK = 64
@@ -44,13 +44,13 @@ class Store:
         return len(self) * self.preprocess.image_bytes + (self.larger.nbytes if self.larger else 0)
 
     def pixels(self, indices: Tensor) -> Tensor:
-        """uint8, N x `resize` x `resize` x 3."""
+        """uint8, N x H x W x 3, before any crop."""
         if self.decoded is not None:
             return self.decoded.index_select(0, sent(indices, self.decoded.device))
-        batch = np.empty((len(indices), self.preprocess.resize, self.preprocess.resize, 3), np.uint8)
+        batch = np.empty((len(indices), *self.preprocess.scaled_shape, 3), np.uint8)
         if not self._fill_from_cache(batch, indices.tolist()):
             for image, item in zip(batch, self.samples.items[indices.numpy()], strict=True):
-                image[:] = square_pixels(item, self.preprocess)
+                image[:] = scaled_pixels(item, self.preprocess)
         return torch.from_numpy(batch)
 
     def _fill_from_cache(self, batch: np.ndarray, indices: list[int]) -> bool:
@@ -81,8 +81,8 @@ def open_store(
     store, faults = Store(samples, preprocess), {}
     if in_memory:
         buffer = bytearray()
-        faults = _visit(samples, lambda item: square_pixels(item, preprocess).tobytes(), buffer.extend)
-        pixels = np.frombuffer(buffer, np.uint8).reshape(-1, preprocess.resize, preprocess.resize, 3)
+        faults = _visit(samples, lambda item: scaled_pixels(item, preprocess).tobytes(), buffer.extend)
+        pixels = np.frombuffer(buffer, np.uint8).reshape(-1, *preprocess.scaled_shape, 3)
         store = replace(store, decoded=torch.from_numpy(pixels))
     elif samples.are_files:
         cached, faults = _through_cache(samples, preprocess, cache_limit)
@@ -101,7 +101,7 @@ def _through_cache(samples: Samples, way: Preprocess, limit: float) -> tuple[Pat
     if limit and entry.make_room(len(samples) * each, limit):
         faults = {}
         with entry.writing_pixels(faults) as file:
-            faults |= _visit(samples, lambda item: square_pixels(item, way).tobytes(), file.write)
+            faults |= _visit(samples, lambda item: scaled_pixels(item, way).tobytes(), file.write)
         entry.keep_suspects(faults)
         return entry.pixels_without(faults), faults
     if faults is None:

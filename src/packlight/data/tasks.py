@@ -20,7 +20,7 @@ from packlight.errors import PacklightError, listing, naming, nearest, refuse_em
 from packlight.files import user_path
 from packlight.images.listing import composed
 
-Augmentation = Literal["crop", "flip", "resized_crop"]
+Augmentation = Literal["crop", "shift", "flip", "resized_crop"]
 
 _OWN = ("folder", "csv")
 _SPLITS = ("train", "val", "test")

@@ -1,5 +1,6 @@
 """A teacher: any trained network, and the outputs that it gives. No module adopts it, as it is none."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from packlight.devices import sent
 from packlight.distill.distiller import Outputs
 from packlight.errors import PacklightError
+from packlight.networks.classifier import Shape
 from packlight.networks.taps import Survey, tapped
 from packlight.norm import fold_batchnorm
 from packlight.seeds import generator
@@ -21,7 +23,7 @@ class Teacher:
     """Held apart from the student, it is never trained, saved, put in train mode or wrapped by DDP."""
 
     network: nn.Module
-    size: int
+    shape: Shape  # Of the images that it takes.
     classes: list[str]  # Empty where nobody has named them.
     fingerprint: str
     columns: list[int] | None = None
@@ -30,6 +32,11 @@ class Teacher:
 
     def __post_init__(self) -> None:
         self.network.eval().requires_grad_(False).to(memory_format=torch.channels_last)
+
+    @property
+    def size(self) -> int:
+        """The side of a square with as many pixels."""
+        return round(math.sqrt(math.prod(self.shape)))
 
     @property
     def backbone(self) -> nn.Module:
@@ -43,13 +50,13 @@ class Teacher:
 
     def survey(self) -> tuple[Survey, int]:
         """The layers that can be tapped, and the number of logits."""
-        blank = next(self.network.parameters()).new_zeros(2, 3, self.size, self.size)
+        blank = next(self.network.parameters()).new_zeros(2, 3, *self.shape)
         return Survey(self.backbone, blank, "teacher"), self.network(blank).shape[1]
 
     def narrow_to(self, taps: Sequence[str], needs_logits: bool) -> None:
         """From now on compute only these outputs, with BatchNorm folded wherever that leaves them alone."""
         self.taps, self.needs_logits = taps, needs_logits
-        example = torch.rand(2, 3, self.size, self.size, generator=generator("teacher"))
+        example = torch.rand(2, 3, *self.shape, generator=generator("teacher"))
         with suppress(PacklightError):  # A network that cannot be folded teaches as it is.
             self.network = fold_batchnorm(self.network, example, [f"backbone.{name}" for name in taps])
         self.network.to(memory_format=torch.channels_last)
@@ -73,6 +80,7 @@ class Teacher:
         return logits[:, sent(torch.tensor(self.columns), logits.device)]
 
     def _sized(self, images: Tensor) -> Tensor:
-        if images.shape[-1] == self.size:
+        if images.shape[-2:] == self.shape:
             return images
-        return F.interpolate(images, self.size, mode="bilinear", antialias=images.shape[-1] > self.size)
+        shrinks = any(given > own for given, own in zip(images.shape[-2:], self.shape, strict=True))
+        return F.interpolate(images, self.shape, mode="bilinear", antialias=shrinks)

@@ -178,21 +178,25 @@ def has_image_header(path: Path) -> bool:
     return True
 
 
-def square_pixels(item: Item, preprocess: Preprocess) -> np.ndarray:
-    """uint8 `resize` x `resize` x 3: the image before it is cropped, at random or in the centre."""
-    image, side = open_image(item, preprocess.resize, preprocess), (preprocess.resize, preprocess.resize)
+def scaled_pixels(item: Item, preprocess: Preprocess) -> np.ndarray:
+    """uint8 H x W x 3: the image before it is cropped, at random or in the centre."""
+    return scaled(open_image(item, preprocess.resize, preprocess), preprocess)
+
+
+def scaled(image: Image.Image, preprocess: Preprocess) -> np.ndarray:
+    """`scaled_pixels` of an image that `open_image` has decoded."""
     if preprocess.torchvision_crop:
         return _around_centre_crop(image, preprocess)
     scale = ImageOps.fit if preprocess.keep_aspect else Image.Image.resize
-    return np.asarray(scale(image, side, filter_of(preprocess)))
+    return np.asarray(scale(image, preprocess.scaled_shape[::-1], filter_of(preprocess)))
 
 
 def _around_centre_crop(image: Image.Image, way: Preprocess) -> np.ndarray:
     """The square whose centre is torchvision's crop. A pixel's shift changes one label in twenty."""
-    scaled = np.array([int(way.resize * side / min(image.size)) for side in image.size])
-    starts = np.round((scaled - way.size) / 2).astype(int) - (way.resize - way.size) // 2
-    ends = np.minimum(starts + way.resize, scaled)  # Only the window is scaled, however long the image is.
-    box = np.concatenate([starts, ends]) * np.tile(image.size, 2) / np.tile(scaled, 2)
+    sides = np.array([int(way.resize * side / min(image.size)) for side in image.size])
+    starts = np.round((sides - way.size) / 2).astype(int) - (way.resize - way.size) // 2
+    ends = np.minimum(starts + way.resize, sides)  # Only the window is scaled, however long the image is.
+    box = np.concatenate([starts, ends]) * np.tile(image.size, 2) / np.tile(sides, 2)
     window = image.resize(tuple((ends - starts).tolist()), filter_of(way), tuple(box.tolist()))
     lacking = [(0, way.resize - window.height), (0, way.resize - window.width), (0, 0)]
     return np.pad(np.asarray(window), lacking, "edge")

@@ -11,7 +11,7 @@ import torch
 
 from packlight.errors import PacklightError, listing, require
 from packlight.images.arrays import Held
-from packlight.images.decoding import Item, UnreadableImageError, opened, square_pixels
+from packlight.images.decoding import Item, UnreadableImageError, opened, scaled_pixels
 from packlight.networks.classifier import Preprocess
 
 _SAMPLED = 500  # The headers of each split that are read to see whether a task has 16-bit images.
@@ -64,7 +64,7 @@ def _refuse_blank(task: str, items: np.ndarray, preprocess: Preprocess) -> None:
     darkest, brightest, last = np.full(3, 255), np.zeros(3, int), None
     for item in items:
         with suppress(UnreadableImageError):
-            pixels, last = square_pixels(item, preprocess), item
+            pixels, last = scaled_pixels(item, preprocess), item
             darkest = np.minimum(darkest, pixels.min((0, 1)))
             brightest = np.maximum(brightest, pixels.max((0, 1)))
         if (brightest - darkest).max() > 1:

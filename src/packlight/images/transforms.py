@@ -30,7 +30,7 @@ class Transforms:
 
     @classmethod
     def tried(cls, steps: Sequence[Callable[[Any], Any]], way: Preprocess) -> "Transforms":
-        shape = (_TRIALS, way.resize, way.resize, 3)
+        shape = (_TRIALS, *way.scaled_shape, 3)
         pixels, errors = torch.randint(256, shape, dtype=torch.uint8, generator=generator("trial")), []
         for transforms in (cls(steps, way), cls(steps, way, on_tensors=True)):
             try:
@@ -46,12 +46,10 @@ class Transforms:
                 "them itself.",
             )
             return transforms
-        raise PacklightError(
-            f"`augment` fails on {way.resize} x {way.resize} pixels: {errors[0]}"
-        ) from errors[0]
+        raise PacklightError(f"`augment` fails on {shape[1]} x {shape[2]} pixels: {errors[0]}") from errors[0]
 
     def __call__(self, pixels: Tensor, key: tuple[object, ...]) -> Tensor:
-        """uint8 N x S x S x 3 to N x size x size x 3. What is drawn depends on `key` alone."""
+        """uint8 N x H x W x 3, to the shape of the input. What is drawn depends on `key` alone."""
         return self._batch(self._outputs(pixels.cpu(), key)).to(pixels.device)
 
     def _outputs(self, pixels: Tensor, key: tuple[object, ...]) -> list[Any]:
@@ -60,12 +58,12 @@ class Transforms:
             return [reduce(lambda image, step: step(image), self.steps, image) for image in given]
 
     def _batch(self, outputs: list[Any]) -> Tensor:
-        images, size = [], self.way.size
+        images, way = [], self.way
         for output in outputs:
             pixels = as_pixels(output.clamp(0, 1) if _is_float(output) else output)
-            if pixels.shape[:2] != (self.way.resize, self.way.resize):
-                pixels = np.asarray(Image.fromarray(pixels).resize((size, size), filter_of(self.way)))
-            images.append(centre_crop(torch.tensor(pixels)[None], size))
+            if pixels.shape[:2] != way.scaled_shape:
+                pixels = np.asarray(Image.fromarray(pixels).resize(way.input_shape[::-1], filter_of(way)))
+            images.append(centre_crop(torch.tensor(pixels)[None], way))
         return torch.cat(images)
 
 

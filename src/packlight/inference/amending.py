@@ -1,6 +1,6 @@
 """What images add to a finished task, without training: its statistics, or further classes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from packlight.errors import DivergedError, listing, require
 from packlight.images.augment import as_batch
-from packlight.images.decoding import Item, square_pixels
+from packlight.images.decoding import Item, scaled_pixels
 from packlight.inference.calibration import fit_temperature
 from packlight.inference.class_statistics import ClassStatistics
 from packlight.inference.pack import Pack
@@ -22,6 +22,7 @@ from packlight.pack.editing import amended
 from packlight.pack.records import STATISTICS
 
 _IMAGES, _LEAST_A_CLASS, _BATCH = 5000, 20, 64
+Batches = Callable[[Preprocess], Iterable[Tensor]]  # Gives the same images as floats, prepared in any way.
 
 
 def images_to_measure(labels: np.ndarray) -> np.ndarray:
@@ -29,10 +30,8 @@ def images_to_measure(labels: np.ndarray) -> np.ndarray:
     return balanced(labels, _IMAGES, _LEAST_A_CLASS)
 
 
-def measure(
-    pack: Pack, task: str, batches: Iterable[Tensor], labels: Tensor, device: torch.device
-) -> ClassStatistics:
-    """A task's statistics, from float batches of its training images."""
+def measure(pack: Pack, task: str, batches: Batches, labels: Tensor, device: torch.device) -> ClassStatistics:
+    """A task's statistics, from its training images."""
     reference, own = _features(pack, task, batches, device)
     temperature = fit_temperature(reference, own, pack.task(task).head, labels)
     return ClassStatistics.measure(reference, own, labels, temperature)
@@ -44,7 +43,7 @@ def with_statistics(pack: Pack, task: str, images: dict[str, list[str]], device:
     absent = [name for name in record.classes if not images.get(name)]
     require(not absent, f"statistics need images of every class, and there are none of {listing(absent)}.")
     items, labels = _chosen([images[name] for name in record.classes])
-    found = measure(pack, task, _batches(items, record.preprocess), labels, device)
+    found = measure(pack, task, partial(_batches, items), labels, device)
     return Pack(amended(pack.contents, replace(record, parts=record.parts | {STATISTICS: found.stored()})))
 
 
@@ -59,7 +58,7 @@ def with_classes(pack: Pack, task: str, images: dict[str, list[str]], device: to
     )
     assert statistics
     items, labels = _chosen(list(images.values()))
-    reference, own = _features(pack, task, _batches(items, record.preprocess), device)
+    reference, own = _features(pack, task, partial(_batches, items), device)
     grown = replace(
         record,
         classes=[*record.classes, *images],
@@ -70,13 +69,11 @@ def with_classes(pack: Pack, task: str, images: dict[str, list[str]], device: to
     return Pack(amended(pack.contents, grown))
 
 
-def _features(
-    pack: Pack, task: str, batches: Iterable[Tensor], device: torch.device
-) -> tuple[Tensor, Tensor]:
+def _features(pack: Pack, task: str, batches: Batches, device: torch.device) -> tuple[Tensor, Tensor]:
     """The reference features and the task's own."""
-    predictor = pack.for_task(task).predictor(device)
-    both = [(predictor.features(batch).cpu(), predictor.features(batch, task).cpu()) for batch in batches]
-    reference, own = (torch.cat(one).float() for one in zip(*both, strict=True))
+    predictor, way = pack.for_task(task).predictor(device), pack.preprocess(task)
+    reference = torch.cat([predictor.features(batch).cpu() for batch in batches(way.square)]).float()
+    own = torch.cat([predictor.features(batch, task).cpu() for batch in batches(way)]).float()
     if not (reference.isfinite().all() and own.isfinite().all()):
         raise DivergedError(task)
     return reference, own
@@ -92,5 +89,5 @@ def _chosen(by_class: Sequence[Sequence[str]]) -> tuple[list[str], Tensor]:
 def _batches(items: Sequence[Item], preprocess: Preprocess) -> Iterable[Tensor]:
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         for start in range(0, len(items), _BATCH):
-            pixels = pool.map(partial(square_pixels, preprocess=preprocess), items[start : start + _BATCH])
-            yield as_batch(list(pixels), preprocess.size)
+            pixels = pool.map(partial(scaled_pixels, preprocess=preprocess), items[start : start + _BATCH])
+            yield as_batch(list(pixels), preprocess)

@@ -1,26 +1,59 @@
 """From decoded images to the lines that `predict` prints."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from packlight.errors import require
+from packlight.errors import PacklightError, nearest, require
 from packlight.images.augment import as_batch
-from packlight.images.decoding import Item, OutOfRangeError, square_pixels
-from packlight.inference.routing import Candidate, Router, joint_scores
+from packlight.images.decoding import Item, OutOfRangeError, open_image, scaled
+from packlight.inference.routing import KNOWN_RATE, Candidate, Router, joint_scores
 from packlight.networks.classifier import Preprocess
 from packlight.pack.records import TaskRecord
 
 Views = dict[Preprocess, np.ndarray]  # One image, as each of the tasks that may get it takes it.
 
 
-def check_options(top_k: int, known_rate: float) -> None:
-    require(top_k >= 1, f"top-k must be 1 or more, not {top_k}.")
-    require(0 < known_rate < 1, f"the known rate is a fraction between 0 and 1, like 0.95, not {known_rate}.")
+@dataclass(frozen=True)
+class Asking:
+    """How answers are given. The arguments are those of `Predictor.predict`."""
+
+    top_k: int = 5
+    known_rate: float = KNOWN_RATE
+    thresholds: Mapping[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        require(self.top_k >= 1, f"top-k must be 1 or more, not {self.top_k}.")
+        require(
+            0 < self.known_rate < 1,
+            f"the known rate is a fraction between 0 and 1, like 0.95, not {self.known_rate}.",
+        )
+        for name, score in self.thresholds.items():
+            require(0 < score <= 1, f"a threshold is a score above 0 and up to 1, and {name!r} has {score}.")
+
+    def check_classes(self, tasks: Iterable[TaskRecord]) -> None:
+        """Refuse a threshold for a class that none of these tasks has."""
+        if self.thresholds:
+            classes = dict.fromkeys(name for task in tasks for name in task.classes)
+            for name in self.thresholds.keys() - classes:
+                raise PacklightError(
+                    f"no class is called {name!r}, for its threshold. {nearest(name, classes)}"
+                )
+
+    def decision(self, scores: Mapping[str, float]) -> str:
+        """The label, given one task's scores, the highest first.
+
+        A class that reaches its threshold goes before those without one, and one that misses it comes last.
+        """
+        sides = {
+            name: 1 if scores[name] >= own else -1 for name, own in self.thresholds.items() if name in scores
+        }
+        return max(scores, key=lambda name: sides.get(name, 0))
 
 
 class Answerer:
@@ -33,7 +66,12 @@ class Answerer:
         logits: Callable[[Tensor, Sequence[str]], list[Tensor]],
     ) -> None:
         self._tasks, self._reference, self._logits = tasks, reference, logits
-        self._router = Router(list(tasks.values()))
+        self._router, self._shaped = (
+            Router(list(tasks.values())),
+            defaultdict[Preprocess, set[Preprocess]](set),
+        )
+        for task in tasks.values():
+            self._shaped[task.preprocess.square].add(task.preprocess)
 
     @property
     def finds_tasks(self) -> bool:
@@ -48,34 +86,39 @@ class Answerer:
         return next(iter(self._tasks)) if task is None else task
 
     def views(self, item: Item, task: str | None) -> Views:
-        ways = self._router.preprocesses if task is None else [self._tasks[task].preprocess]
-        views: Views = {}
-        for way in ways:
+        own = self._tasks[task].preprocess if task else None
+        squares, views = [own.square] if own else self._router.preprocesses, Views()
+        for square in squares:
             try:
-                views[way] = square_pixels(item, way)
+                image = open_image(item, square.resize, square)
             except OutOfRangeError:  # The image may belong to a task of more bits.
-                if not views and way == ways[-1]:
+                if not views and square == squares[-1]:
                     raise
+            else:
+                views |= {
+                    way: scaled(image, way) for way in {square, *([own] if own else self._shaped[square])}
+                }
         return views
 
     def answers(
-        self, images: Sequence[Views], tasks: Sequence[str | None], top_k: int, known_rate: float
+        self, images: Sequence[Views], tasks: Sequence[str | None], asking: Asking
     ) -> list[dict[str, Any]]:
         """A line for each image, given its `settled` task."""
         judged = [row for row, task in enumerate(tasks) if task is None or self._router.describes(task)]
         features = self._features(images, judged)
         candidates = self._candidates(images, tasks, features)
         logits = self._calibrated_logits(images, candidates)
-        lines = [self._line(*own, top_k) for own in zip(candidates, logits, tasks, strict=True)]
+        lines = [self._line(*own, asking) for own in zip(candidates, logits, tasks, strict=True)]
         for task, rows in _grouped({row: lines[row]["task"] for row in judged}).items():
-            own = torch.stack([features[self._tasks[task].preprocess][row] for row in rows])
-            for row, far in zip(rows, self._router.strangeness(task, own, known_rate).tolist(), strict=True):
+            own = torch.stack([features[self._tasks[task].preprocess.square][row] for row in rows])
+            distances = self._router.strangeness(task, own, asking.known_rate).tolist()
+            for row, far in zip(rows, distances, strict=True):
                 lines[row] |= {"known": far <= 1, "distance": far}
         return lines
 
     def _features(self, images: Sequence[Views], rows: list[int]) -> dict[Preprocess, dict[int, Tensor]]:
         features = {}
-        for way in dict.fromkeys(way for row in rows for way in images[row]):
+        for way in dict.fromkeys(way for row in rows for way in _squares(images[row])):
             own = [row for row in rows if way in images[row]]
             features[way] = dict(zip(own, self._reference(_batch(images, own, way)).cpu(), strict=True))
         return features
@@ -88,7 +131,7 @@ class Answerer:
     ) -> list[list[Candidate]]:
         found: dict[int, list[Candidate]] = {}
         for ways, rows in _grouped(
-            {n: (*images[n],) for n, task in enumerate(tasks) if task is None}
+            {n: _squares(images[n]) for n, task in enumerate(tasks) if task is None}
         ).items():
             stacked = {way: torch.stack([features[way][row] for row in rows]) for way in ways}
             found |= zip(rows, self._router.candidates(stacked), strict=True)
@@ -114,23 +157,24 @@ class Answerer:
         ]
 
     def _line(
-        self, candidates: list[Candidate], logits: list[Tensor], task: str | None, top_k: int
+        self, candidates: list[Candidate], logits: list[Tensor], task: str | None, asking: Asking
     ) -> dict[str, Any]:
         scores = logits[0] if len(candidates) == 1 else joint_scores(candidates, logits)
         classes = [(one.task, name) for one in candidates for name in self._tasks[one.task].classes]
         # By logit, because small scores round to equal ones. A tie goes to the first class, as in training.
-        best = scores.argsort(descending=True, stable=True)[:top_k]
+        order = scores.argsort(descending=True, stable=True)[: None if asking.thresholds else asking.top_k]
+        shares = scores.softmax(0)[order].tolist()
+        ranked = [(*classes[index], share) for index, share in zip(order.tolist(), shares, strict=True)]
+        found = self._tasks[ranked[0][0]]
+        own = {label: score for name, label, score in ranked if name == found.name}
         top = [
-            {
-                "label": classes[index][1],
-                "score": score,
-                **({"task": classes[index][0]} if task is None else {}),
-            }
-            for index, score in zip(best.tolist(), scores.softmax(0)[best].tolist(), strict=True)
+            {"label": label, "score": score, **({"task": name} if task is None else {})}
+            for name, label, score in ranked[: asking.top_k]
         ]
-        found = self._tasks[classes[best[0]][0]]
+        label = asking.decision(own)
         return {
-            **top[0],
+            "label": label,
+            "score": own[label],
             "task": found.name,
             "known": None,
             "distance": None,
@@ -139,8 +183,12 @@ class Answerer:
         }
 
 
+def _squares(views: Views) -> tuple[Preprocess, ...]:
+    return tuple(way for way in views if not way.shape)
+
+
 def _batch(images: Sequence[Views], rows: Sequence[int], way: Preprocess) -> Tensor:
-    return as_batch([images[row][way] for row in rows], way.size)
+    return as_batch([images[row][way] for row in rows], way)
 
 
 def _grouped(values: Mapping[Any, Any]) -> dict[Any, list[Any]]:

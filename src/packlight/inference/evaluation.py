@@ -16,9 +16,10 @@ from packlight.data.unseen import read_for_scoring
 from packlight.errors import listing, require
 from packlight.images.decoding import UnreadableImageError
 from packlight.inference.labelling import Labeller
-from packlight.inference.scores import Confusion, score
+from packlight.inference.scores import TOP_K, Confusion, OperatingPoint, operating_points, score
 
 CALIBRATION_BINS = 15
+RANKED = 100  # The labels to ask for. A task of more classes gets no operating points.
 
 
 class Mistake(NamedTuple):
@@ -51,6 +52,7 @@ class Evaluation:
     unreadable: list[str]  # A message for each file that was left out.
     tasks: dict[str, int]  # How many images went to each task, the most first.
     known: float | None  # The share of the images that count as known, if the tasks can tell.
+    operating_points: dict[str, list[OperatingPoint]]  # By class, if one task has answered.
 
     @property
     def ece(self) -> float:
@@ -60,7 +62,7 @@ class Evaluation:
     def to_dict(self) -> dict[str, Any]:
         """Plain values. An undefined precision or recall is 0, as in scikit-learn."""
         per_class = {
-            name: {**own._asdict(), "precision": own.precision or 0.0, "recall": own.recall or 0.0}
+            name: own._asdict() | {"precision": own.precision or 0.0, "recall": own.recall or 0.0}
             for name, own in self.confusion.per_class().items()
         }
         return {
@@ -71,6 +73,9 @@ class Evaluation:
             "ece": self.ece,
             "classes": list(self.confusion.classes),
             "per_class": per_class,
+            "operating_points": {
+                name: [point._asdict() for point in points] for name, points in self.operating_points.items()
+            },
             "confusion": self.confusion.matrix().tolist(),
             "tasks": self.tasks,
             "known": self.known,
@@ -89,7 +94,7 @@ class Scores(dict[str, Any]):
 
 
 class Evaluator:
-    """Finds the labelled images at a path, and scores a `Labeller` with `TOP_K` on them."""
+    """Finds the labelled images at a path, and scores a `Labeller` with `RANKED` on them."""
 
     def __init__(self, labeller: Labeller, path: str, split: str | None, choices: Choices) -> None:
         self._labeller, pack = labeller, labeller.pack
@@ -113,10 +118,10 @@ def score_predictions(
     labels: Mapping[str, str],
     classes: Sequence[str],
 ) -> Evaluation:
-    """Compare what a `Labeller` with `TOP_K` gives with the label of each path."""
+    """Compare what a `Labeller` with `RANKED` gives with the label of each path."""
     index = {name: number for number, name in enumerate(classes)}
     answers, scores, wrong, unreadable = [], [], [], []
-    tasks, known = Counter[str](), list[bool | None]()
+    tasks, known, every_score = Counter[str](), list[bool | None](), list[list[float]]()
     for result in predictions:
         if isinstance(result, UnreadableImageError):
             unreadable.append(str(result))
@@ -124,15 +129,19 @@ def score_predictions(
         path, predicted, certainty = result["path"], result["label"], result["score"]
         require(math.isfinite(certainty), f"the task's logits for {path!r} are NaN or infinite.")
         label = labels[path]
-        in_top5 = any(guess["label"] == label for guess in result["top_k"])
+        in_top5 = any(guess["label"] == label for guess in result["top_k"][:TOP_K])
         answers.append((index[label], index[predicted], in_top5))
         tasks[result["task"]] += 1
         known.append(result["known"])
         scores.append(certainty)
+        if len(classes) <= RANKED:
+            by_label = {guess["label"]: guess["score"] for guess in result["top_k"]}
+            every_score.append([by_label.get(name, 0.0) for name in classes])
         if predicted != label:
             wrong.append(Mistake(path, label, predicted, certainty))
     require(scores, f"none of the {len(unreadable)} image(s) could be read: {listing(unreadable, 3)}")
     rows = np.array(answers)
+    columns = np.array(every_score).T if len(tasks) == 1 else []
     return Evaluation(
         *score(rows, classes),
         calibration=calibration_bins(np.array(scores), rows[:, 0] == rows[:, 1]),
@@ -140,6 +149,11 @@ def score_predictions(
         unreadable=unreadable,
         tasks=dict(tasks.most_common()),
         known=None if None in known else known.count(True) / len(known),
+        operating_points={
+            classes[n]: points
+            for n, column in enumerate(columns)
+            if (points := operating_points(column, rows[:, 0] == n))
+        },
     )
 
 

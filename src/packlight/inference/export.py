@@ -15,7 +15,7 @@ from packlight.errors import PacklightError, require
 from packlight.files import write_atomically
 from packlight.inference.quantising import Quantised, quantised, sample_images
 from packlight.inference.task_networks import TaskNetworks
-from packlight.networks.backbones import WITHOUT_BATCHNORM, BackboneSpec, build_network
+from packlight.networks.backbones import STAGES, WITHOUT_BATCHNORM, BackboneSpec, build_network
 from packlight.networks.classifier import Pool
 from packlight.networks.state import State, snapshot
 from packlight.pack.format import is_pack
@@ -70,6 +70,12 @@ def _safetensors(pack: TaskNetworks, task: str, metadata: dict[str, str]) -> byt
         name = pack.empty_backbone(task).classifier_name or "head"
         state |= {f"{name}.{key}": tensor for key, tensor in pack.task(task).head.items()}
         metadata |= {"classifier": name}
+    elif spec.stages:  # The makers' network has no place for this head.
+        state |= {f"stages_head.{key}": tensor for key, tensor in pack.task(task).head.items()}
+        metadata |= {STAGES: json.dumps(spec.stages)}
+        spec = BackboneSpec(
+            spec.name, {k: v for k, v in spec.args.items() if k != STAGES} | {"num_classes": 0}
+        )
     else:
         spec = BackboneSpec(spec.name, {**spec.args, "num_classes": len(pack.classes(task))})
         state = _in_original(spec, state, network, _example(pack, task))
@@ -121,5 +127,4 @@ def _onnx(pack: TaskNetworks, task: str, metadata: dict[str, str]) -> bytes:
 
 
 def _example(pack: TaskNetworks, task: str) -> Tensor:
-    size = pack.preprocess(task).size
-    return torch.rand(2, 3, size, size, generator=generator("export"))
+    return torch.rand(2, 3, *pack.preprocess(task).input_shape, generator=generator("export"))

@@ -7,20 +7,17 @@ from typing import Any
 import torch
 
 from packlight.images.decoding import Item, UnreadableImageError
-from packlight.inference.answers import Views, check_options
-from packlight.inference.routing import KNOWN_RATE
+from packlight.inference.answers import Asking, Views
 from packlight.inference.task_networks import Device, TaskNetworks
 
 
 class Labeller:
     """One task of a pack, or with None whichever each image belongs to, on one device."""
 
-    def __init__(
-        self, pack: TaskNetworks, task: str | None, device: Device, top_k: int, known_rate: float = KNOWN_RATE
-    ) -> None:
-        check_options(top_k, known_rate)
+    def __init__(self, pack: TaskNetworks, task: str | None, device: Device, asking: Asking) -> None:
+        asking.check_classes(pack.contents.tasks if task is None else [pack.task(task)])
         self.pack = pack = pack if task is None else pack.for_task(task)
-        self._answerer, self._options = pack.predictor(device).answerer, (top_k, known_rate)
+        self._answerer, self._asking = pack.predictor(device).answerer, asking
         self.task = self._answerer.settled(task)
 
     def run(self, paths: Sequence[Item], batch_size: int) -> Iterator[dict[str, Any] | UnreadableImageError]:
@@ -30,7 +27,7 @@ class Labeller:
                 batch = paths[start : start + batch_size]
                 images = list(pool.map(self._read, batch))
                 read = [image for image in images if not isinstance(image, UnreadableImageError)]
-                lines = iter(self._answerer.answers(read, [self.task] * len(read), *self._options))
+                lines = iter(self._answerer.answers(read, [self.task] * len(read), self._asking))
                 for path, image in zip(batch, images, strict=True):
                     yield image if isinstance(image, UnreadableImageError) else {"path": path, **next(lines)}
 

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -15,12 +15,12 @@ from packlight.errors import require
 from packlight.files import as_given, user_path
 from packlight.images.decoding import Given
 from packlight.images.listing import images_in
-from packlight.inference.evaluation import Evaluator, Scores
+from packlight.inference.answers import Asking
+from packlight.inference.evaluation import RANKED, Evaluator, Scores
 from packlight.inference.export import export_int8, export_task
 from packlight.inference.labelling import Labeller
 from packlight.inference.predictor import Predictor
 from packlight.inference.quantising import Quantised
-from packlight.inference.scores import TOP_K
 from packlight.inference.task_networks import Device, TaskNetworks
 from packlight.pack import editing
 from packlight.pack.format import is_pack, read_pack, save_pack
@@ -65,13 +65,15 @@ class Pack(TaskNetworks):
         task: str | None = None,
         split: str | None = None,
         device: Device = "cpu",
+        thresholds: Mapping[str, float] | None = None,
         **choices: Any,
     ) -> Scores:
         """What `packlight evaluate --json` prints for the labelled images at `path`.
 
         Without `task`, each image's task is found. `choices` are a task entry's `layout`, `table` and so on.
         """
-        evaluator = Evaluator(Labeller(self, task, device, TOP_K), as_given(path), split, Choices(**choices))
+        labeller = Labeller(self, task, device, Asking(RANKED, thresholds=thresholds or {}))
+        evaluator = Evaluator(labeller, as_given(path), split, Choices(**choices))
         evaluation = evaluator.run(_BATCH)
         for note in (*evaluator.notes, *evaluation.unreadable):
             log.warning("Note: %r", note)

@@ -1,6 +1,6 @@
 """Batches in which every row may belong to another task."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import torch
@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from packlight.devices import sent
 from packlight.errors import require
 from packlight.images.augment import as_batch
-from packlight.images.decoding import Given, as_item, square_pixels
-from packlight.inference.answers import Answerer, check_options
+from packlight.images.decoding import Given, as_item, scaled_pixels
+from packlight.inference.answers import Answerer, Asking
 from packlight.inference.routing import KNOWN_RATE
 from packlight.inference.shared_backbone import SharedBackbone
 from packlight.networks.classifier import Standardise
@@ -39,6 +39,7 @@ class Predictor:
         task: str | Sequence[str | None] | None = None,
         top_k: int = 5,
         known_rate: float = KNOWN_RATE,
+        thresholds: Mapping[str, float] | None = None,
     ) -> list[dict[str, Any]]:
         """For each image, what `packlight predict` prints, without the path.
 
@@ -47,27 +48,31 @@ class Predictor:
             task: One task for all, or one for each. None finds the task.
             top_k: How many labels to list.
             known_rate: The share of a task's own unseen images that count as known.
+            thresholds: By class, the score from which it is the label, whatever the others' are.
         """
-        check_options(top_k, known_rate)
+        asking = Asking(top_k, known_rate, thresholds or {})
         _require_list(images)
         given = [task] * len(images) if task is None or isinstance(task, str) else list(task)
         require(len(given) == len(images), f"give one task, or one for each of the {len(images)} images.")
         settled = {one: self.answerer.settled(None if one is None else self.task(one).name) for one in given}
+        asking.check_classes(own for name, own in self.tasks.items() if name in settled or None in settled)
         lines = []
         for start in range(0, len(images), _BATCH):
             tasks = [settled[one] for one in given[start : start + _BATCH]]
             views = list(map(self.answerer.views, map(as_item, images[start : start + _BATCH]), tasks))
-            lines += self.answerer.answers(views, tasks, top_k, known_rate)
+            lines += self.answerer.answers(views, tasks, asking)
         return lines
 
     def embed(self, images: Sequence[Given], task: str | None = None) -> Tensor:
         """The `features` of images like those that `predict` takes, on the CPU."""
         _require_list(images)
         require(len(images), "give at least one image.")
-        way = self.task(next(iter(self.tasks)) if task is None else task).preprocess
+        way = (
+            next(iter(self.tasks.values())).preprocess.square if task is None else self.task(task).preprocess
+        )
         batches = (images[start : start + _BATCH] for start in range(0, len(images), _BATCH))
-        pixels = ([square_pixels(as_item(image), way) for image in batch] for batch in batches)
-        return torch.cat([self.features(as_batch(own, way.size), task).cpu() for own in pixels])
+        pixels = ([scaled_pixels(as_item(image), way) for image in batch] for batch in batches)
+        return torch.cat([self.features(as_batch(own, way), task).cpu() for own in pixels])
 
     def features(self, batch: Tensor, task: str | None = None) -> Tensor:
         """What a task's head gets for a float batch, N x F. Without a task, the reference features."""
@@ -78,7 +83,7 @@ class Predictor:
 
     @torch.no_grad()
     def logits(self, batch: Tensor, tasks: Sequence[str]) -> list[Tensor]:
-        """The logits of each row of a float batch in [0, 1], N x 3 x size x size, for that row's task."""
+        """The logits of each row of a float batch in [0, 1], N x 3 x height x width, for that row's task."""
         require(
             not isinstance(tasks, str) and len(tasks) == len(batch),
             f"give a list with one task name for each of the {len(batch)} rows.",

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from packlight.errors import require
 from packlight.images.augment import as_batch
-from packlight.images.decoding import square_pixels
+from packlight.images.decoding import scaled_pixels
 from packlight.networks.classifier import Preprocess
 from packlight.seeds import generator
 
@@ -57,7 +57,7 @@ def sample_images(paths: Sequence[str], preprocess: Preprocess) -> np.ndarray:
     require(find_spec("onnxruntime"), "--int8 needs the onnx extra: pip install onnx onnxscript onnxruntime")
     different: dict[bytes, np.ndarray] = {}  # A copy of a calibration image would check nothing.
     for number in torch.randperm(len(paths), generator=generator("int8")).tolist():
-        pixels = square_pixels(paths[number], preprocess)
+        pixels = scaled_pixels(paths[number], preprocess)
         different[pixels.tobytes()] = pixels
         if len(different) == MOST_IMAGES:
             break
@@ -65,7 +65,7 @@ def sample_images(paths: Sequence[str], preprocess: Preprocess) -> np.ndarray:
         len(different) >= LEAST_IMAGES,
         f"--int8 needs {LEAST_IMAGES} images or more, and found {len(different)} that differ.",
     )
-    return as_batch(list(different.values()), preprocess.size).numpy()
+    return as_batch(list(different.values()), preprocess).numpy()
 
 
 def quantised(model: bytes, images: np.ndarray) -> Quantised:

@@ -40,7 +40,7 @@ class Router:
         # By name, so that neither a sum nor a tie depends on the order in which packs were merged.
         self._tasks = sorted(tasks, key=lambda task: task.name)
         self._statistics = {task.name: own for task in self._tasks if (own := statistics_of(task))}
-        self.preprocesses = list(dict.fromkeys(task.preprocess for task in self._tasks))
+        self.preprocesses = list(dict.fromkeys(task.preprocess.square for task in self._tasks))
         self.undescribed = [task.name for task in self._tasks if not self.describes(task.name)]
 
     def describes(self, task: str) -> bool:
@@ -84,7 +84,7 @@ class Router:
         """All classes, how many each task has, and the number of each one's preprocessing."""
         self.require_statistics()
         sizes = [len(task.classes) for task in self._tasks]
-        ways = torch.tensor([self.preprocesses.index(task.preprocess) for task in self._tasks])
+        ways = torch.tensor([self.preprocesses.index(task.preprocess.square) for task in self._tasks])
         return (
             Gaussians.of_tasks(self._statistics.values()),
             sizes,

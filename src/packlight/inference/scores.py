@@ -1,5 +1,6 @@
 """The one scorer: top-1, top-5 and the confusion matrix, and what that says of each class."""
 
+import decimal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 TOP_K = 5
+_RECALLS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.99, 1.0)
+_ROUNDING_DOWN = decimal.Context(3, decimal.ROUND_FLOOR)
 
 
 class ClassScore(NamedTuple):
@@ -81,6 +84,26 @@ def score(answers: np.ndarray, classes: Sequence[str]) -> Accuracy:
     confusion = Confusion(classes, np.column_stack([cells, counts]).tolist())
     top5 = float(in_top5.mean()) if len(classes) > TOP_K else None
     return Accuracy(float((labels == predicted).mean()), top5, len(labels), confusion)
+
+
+class OperatingPoint(NamedTuple):
+    """A class's threshold, and the shares of its own images and of all others that then get its label."""
+
+    threshold: float
+    recall: float
+    false_alarms: float
+
+
+def operating_points(scores: np.ndarray, is_own: np.ndarray) -> list[OperatingPoint]:
+    """For a few recalls, the highest threshold of three digits that reaches each, given a class's scores."""
+    if is_own.all() or not is_own.any():
+        return []
+    least = np.sort(scores[is_own])[::-1][np.ceil(np.array(_RECALLS) * is_own.sum() - 1e-9).astype(int) - 1]
+    thresholds = dict.fromkeys(float(_ROUNDING_DOWN.create_decimal_from_float(one)) for one in least if one)
+    return [
+        OperatingPoint(one, float((scores[is_own] >= one).mean()), float((scores[~is_own] >= one).mean()))
+        for one in thresholds
+    ]
 
 
 def recorded_confusions(

@@ -15,6 +15,7 @@ from packlight.errors import require
 from packlight.inference.mixing import Mixing, UnmixableError
 from packlight.inference.reference import Reference
 from packlight.networks.classifier import Pool
+from packlight.networks.stages import own_features
 from packlight.networks.state import State, caching_layers, call_with, forget, places_of, state_of
 from packlight.pack.records import Contents, TaskRecord
 from packlight.seeds import generator
@@ -63,7 +64,7 @@ class SharedBackbone:
     @torch.no_grad()
     def reference(self, images: Tensor) -> Tensor:
         with self._lock:
-            self._reference = self._reference or Reference(self.network, partial(self._alone, None), images)
+            self._reference = self._reference or Reference(self.network, self._unadapted, images)
             return self._reference(images)
 
     @torch.no_grad()
@@ -83,6 +84,9 @@ class SharedBackbone:
             ]
         order = torch.tensor([row for rows in groups.values() for row in rows]).argsort()
         return torch.cat(found)[sent(order, self._device)]
+
+    def _unadapted(self, images: Tensor) -> Tensor:
+        return own_features(self.network, self._alone(None, images))
 
     def _alone(self, task: str | None, images: Tensor) -> Tensor:
         forget(self._caching)

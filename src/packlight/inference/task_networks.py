@@ -72,7 +72,7 @@ class TaskNetworks:
         return snapshot(self.contents.seen_by(name))
 
     def network(self, name: str) -> nn.Module:
-        """A new, plain network in eval mode: float RGB in [0, 1], N x 3 x size x size, to logits."""
+        """A new, plain network in eval mode: float RGB in [0, 1], N x 3 x height x width, to logits."""
         task = self.task(name).loaded()
         backbone = self.empty_backbone(name).network
         assign(backbone, self.contents.seen_by(name))

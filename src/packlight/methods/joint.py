@@ -10,10 +10,15 @@ from packlight.methods.fine_tune import FineTune
 from packlight.networks.classifier import as_floats
 from packlight.networks.lopsided import class_loss
 from packlight.training.schedule import Phase
+from packlight.training.sequence_settings import SequenceSettings
+from packlight.training.settings import Context
 
 
 class JointTraining(FineTune):
     """Trains one backbone on batches that mix all tasks, with the last task's epochs and learning rate."""
+
+    def resolve(self, context: Context) -> SequenceSettings:
+        return replace(super().resolve(context), one_shape=True)
 
     def plan(self) -> list[Phase]:
         return [replace(super().plan()[-1], task="all tasks", together=tuple(self.tasks))]

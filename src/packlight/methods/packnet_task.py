@@ -12,7 +12,8 @@ from packlight.errors import naming, require
 from packlight.inference.pack import Pack
 from packlight.methods import on_base, shared_out
 from packlight.methods.sequence import SequenceModule
-from packlight.networks.state import State, state_of
+from packlight.networks.stages import before_first_stage
+from packlight.networks.state import State, evaluating, state_of
 from packlight.pack.editing import without
 from packlight.pack.ledger import Ledger
 from packlight.pack.records import Contents
@@ -24,7 +25,8 @@ from packlight.training.callbacks.describing import ScoresWithoutTask
 from packlight.training.callbacks.packing import NormFreezing, Ownership
 from packlight.training.callbacks.teachers import Teachers, UnprunedNetwork
 from packlight.training.callbacks.updating import ScoresBeforeUpdate
-from packlight.training.plan import Plan, TaskPlan, TeacherPlan
+from packlight.training.defaults import ADAMW
+from packlight.training.plan import ADAM, Plan, TaskPlan, TeacherPlan
 from packlight.training.schedule import Phase
 from packlight.training.scoring import Network
 from packlight.training.sequence_settings import PackNetSettings, resolve_packnet
@@ -54,7 +56,7 @@ class PackNetTask(SequenceModule):
         settings, plan = self.settings, super().complete_plan(plan, stored)
         rank, weights = settings.rank, prunable_weights(self.backbone, self.multihead.frozen)
         if settings.adapter == "lowrank":
-            rank = rank or default_rank(state_of(self.backbone), weights, self.features)
+            rank = rank or default_rank(state_of(self.backbone), weights, self.features, self._unadapted())
         adapter = "none" if (settings.adapter, settings.norm) == ("gains", "frozen") else settings.adapter
         tasks, last = dict[str, TaskPlan](), {phase.task: phase for phase in plan.phases}
         for name, task in plan.tasks.items():
@@ -84,17 +86,29 @@ class PackNetTask(SequenceModule):
         }
         return replace(plan, sharing=sharing, tasks=tasks, phases=phases, **as_set)
 
+    def _unadapted(self) -> set[str]:
+        """On a base, tasks leave all before the first stage alone, which spares it the backward pass."""
+        if not self.settings.base:
+            return set()
+        with evaluating(self.backbone):
+            early = before_first_stage(self.backbone, self.multihead.blank_images(1))
+        return {key for key, tensor in self.backbone.named_parameters() if tensor in early}
+
     def _trains_adapter(self, task: str) -> bool:
         return self.settings.adapter != "gains" and self.settings.inherits(task)
 
     def further_adapters(self, weights: State) -> dict[str, Adapter]:
         task = next(iter(self.run_plan.tasks.values()))  # The tasks of a run have one kind.
+        weights = {key: weight for key, weight in weights.items() if key not in self.left_alone}
         if task.adapter == "lowrank" and task.rank:
             return {"lowrank": LowRank(weights, task.rank)}
         return {"mask": Mask(weights)} if task.adapter == "mask" else {}
 
     def prepare_method(self, training: bool) -> None:
         old_pack, plan = self._old_pack, self.run_plan
+        self.left_alone = {key: self.backbone.get_parameter(key) for key in self._unadapted()}
+        for parameter in self.left_alone.values():  # Before DDP wraps them.
+            parameter.requires_grad_(False)
         super().prepare_method(training)
         self._owning, self._updating = shared_out.owning_tasks(plan), list[Callback]()
         self.ledger = Ledger(self.spec, self.backbone, list(self.adapters.values()), self.multihead.frozen)
@@ -130,7 +144,7 @@ class PackNetTask(SequenceModule):
             load = partial(self._unpruned.teacher, task)
         # It is the same whichever tasks surround it. Another word in the key would give other weights.
         with seeded(self.run_plan.seed, "lesson", task):
-            self.distillations.add(task, self.tasks[task].classes, teacher, load)
+            self.distillations.add(task, self.tasks[task], teacher, load)
 
     def method_callbacks(self) -> list[Callback]:
         ledger, plan = self.ledger, self.run_plan
@@ -154,6 +168,11 @@ class PackNetTask(SequenceModule):
             unused |= dict.fromkeys(PRUNING, "no task of this run is pruned and retrained")
         elif self.settings.prune_ratio is not None:
             unused["reserve"] = "it applies only to equal shares"
+        if plan.base and self.spec.stages and all(t.fits_head and not t.teacher for t in plan.tasks.values()):
+            reason = "it trains only the head, and a head on several stages is fitted"
+            unused |= dict.fromkeys(("optimizer", "optimizer_args"), reason)
+            if not any(phase.optimizer in (ADAM, ADAMW) for phase in plan.phases):
+                unused["lr"] = reason
         if "mask" not in trained:
             unused["mask_lr"] = "no task learns a mask"
         if "lowrank" not in trained:
@@ -173,6 +192,7 @@ class PackNetTask(SequenceModule):
         frozen = {
             id(one) for adapter in self.adapters.values() for one in adapter.leaves_alone(self.backbone)
         }
+        frozen.update(map(id, self.left_alone.values()))
         if phase.task not in self._owning:
             frozen.update(map(id, prunable_weights(self.backbone).values()))
         if self.run_plan.tasks[phase.task].shares_norm:

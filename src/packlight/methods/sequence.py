@@ -1,8 +1,9 @@
 """What PackNet and its baselines share: their arguments, and the network that a sequence starts from."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any, Literal
 
 from lightning.pytorch import Callback
@@ -21,7 +22,7 @@ from packlight.networks.state import State, assign
 from packlight.norm import freeze_statistics
 from packlight.packnet.ownership import prunable_weights
 from packlight.training.adapter_choice import AdapterName
-from packlight.training.callbacks.adapting import HeadFitting, RateProbe
+from packlight.training.callbacks.adapting import HeadFitting, HeadRefitting, RateProbe
 from packlight.training.defaults import ADAM_RATES
 from packlight.training.distillation import DistillationSettings
 from packlight.training.module import TaskModule
@@ -36,6 +37,9 @@ class SequenceModule(TaskModule):
     """A method for many tasks. All of them accept PackNet's arguments, so that one config serves each."""
 
     settings: SequenceSettings
+    left_alone: Mapping[str, nn.Parameter] = MappingProxyType(
+        {}
+    )  # Of the backbone, by key: no task adapts them.
 
     def __init__(
         self,
@@ -88,13 +92,14 @@ class SequenceModule(TaskModule):
             rank: The rank of lowrank. Null is the largest from 2 to 8 that keeps a task of 20 classes within
                 1% of the backbone.
             lowrank_lr: Adam's learning rate for the low-rank factors, relative to the size of each layer's
-                weights. Null is 0.04. On a base, this, mask_lr and norm_lr follow lr.
+                weights. Null is 0.04, or 0.06 with stages. On a base, this, mask_lr and norm_lr follow lr.
             masks: Each task learns which of the base's or earlier tasks' weights to switch off, and then
                 needs no free weights. true is adapter mask, and false on a base is adapter gains. Without a
                 base, null is as in the pack that is added to.
             mask_lr: Adam's learning rate for the masks' scores, which start at 1 on average. Null is 0.02.
             norm_lr: Train gains, biases and the backbone's other tensors that are not prunable with Adam,
-                at this rate. Null is 0.003 on a base. Elsewhere it leaves them to the optimizer.
+                at this rate. Null is 0.003 on a base, or 0.0045 with stages. Elsewhere it leaves them to the
+                optimizer.
             fit_heads: Start each head as a logistic regression on the features, unless the backbone is still
                 random. Null is true on a base.
             frozen_statistics: Never update BatchNorm's running statistics, and train with them. Null is
@@ -202,11 +207,15 @@ class SequenceModule(TaskModule):
         # A subclass puts its own first, because they put the backbone into the state that a task starts from.
         plan = self.run_plan
         probe = (
-            [RateProbe(self.multihead, self.progress, self.record, plan.probe_step)]
+            [RateProbe(self.multihead, self.progress, self.record, plan.probe_step, self.left_alone.values())]
             if plan.probe_step
             else []
         )
-        return [HeadFitting(self.multihead, self.progress, plan.tasks), *probe]
+        fitted = (self.multihead, self.progress, plan.tasks)
+        fitting = (
+            HeadRefitting(*fitted, self.running_backbone()) if self.spec.stages else HeadFitting(*fitted)
+        )
+        return [fitting, *probe]
 
     def unused_settings(self) -> dict[str, str]:
         unused, settings = super().unused_settings(), self.settings

@@ -96,7 +96,7 @@ class VIDStudent(Classifier):
         ((name, task),) = self.run_plan.tasks.items()
         if training and task.teacher:
             load = self.settings.distillation.loader(self.settings.allow_import, None, self.preprocess.size)
-            self.distiller = self.distillations.add(name, task.classes, task.teacher, load).distiller
+            self.distiller = self.distillations.add(name, task, task.teacher, load).distiller
 
     def method_callbacks(self) -> list[Callback]:
         return [self.distillations]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from packlight.errors import PacklightError, listing, nearest, require
 from packlight.networks.builtin import BUILTIN, builtin_factory
-from packlight.networks.classifier import IMAGENET_MEAN, IMAGENET_STD, Pool, Preprocess
+from packlight.networks.classifier import IMAGENET_MEAN, IMAGENET_STD, Pool, Preprocess, Shape
 from packlight.networks.from_timm import names_a_repository, read_repository
 from packlight.networks.from_torchvision import (
     TORCHVISION,
@@ -23,6 +23,7 @@ from packlight.networks.from_torchvision import (
     skip_auxiliary_classifiers,
 )
 from packlight.networks.pooling import pool_deterministically
+from packlight.networks.stages import pool_stages
 from packlight.networks.state import evaluating, state_of
 from packlight.networks.surgery import remove_batchnorm
 
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
 else:  # A config can only name one.
     NameOrModule = str
 
-WITHOUT_BATCHNORM = "without_batchnorm"  # An argument of any backbone, which its factory never sees.
+WITHOUT_BATCHNORM, STAGES = "without_batchnorm", "stages"  # Arguments that a backbone's factory never sees.
 
 _SIZE_ARGUMENTS = ("img_size", "image_size", "input_size")
 # A pack stores its backbone's arguments, and must not be able to make a library read files or URLs.
@@ -64,6 +65,11 @@ class BackboneSpec:
         )
         require(not args, "the backbone is a module that is built already, so leave out backbone_args.")
         return cls(f"<{type(backbone).__name__}>", module=backbone)
+
+    @property
+    def stages(self) -> Any:
+        """Those of a timm network whose maps the head gets too, if any. A user's factory keeps the name."""
+        return self.args.get(STAGES) if STAGES in self.args and self.family == "timm" else None
 
     def to_dict(self) -> dict[str, Any]:
         return {"name": self.name, "args": copy.deepcopy(self.args)}
@@ -158,6 +164,12 @@ def sized(spec: BackboneSpec, image_size: int, pretrained: bool = False) -> Back
     return replace(spec, args={"img_size": image_size, **spec.args}) if fixed else spec
 
 
+def for_any_shape(spec: BackboneSpec) -> BackboneSpec:
+    """`spec` with what a timm network of one fixed size needs to take others, by resampling its positions."""
+    fixed = spec.family == "timm" and _published_config(spec).fixed_input_size
+    return replace(spec, args={"dynamic_img_size": True, **spec.args}) if fixed else spec
+
+
 def build_network(spec: BackboneSpec, pretrained: bool = False, **timm_args: Any) -> nn.Module:
     """The architecture as its makers build it, classifier included."""
     family = spec.family
@@ -168,7 +180,8 @@ def build_network(spec: BackboneSpec, pretrained: bool = False, **timm_args: Any
         f"backbone_args may not load weights ({listing(loading)}): use `pretrained`, or a factory of yours.",
     )
     require(not (pretrained and family == "builtin"), f"backbone {spec.name!r} has no pretrained weights.")
-    own_args = {key: value for key, value in spec.args.items() if key != WITHOUT_BATCHNORM}
+    ours = (WITHOUT_BATCHNORM, STAGES) if family == "timm" else (WITHOUT_BATCHNORM,)
+    own_args = {key: value for key, value in spec.args.items() if key not in ours}
     try:
         network = _construct(replace(spec, args=own_args), pretrained, timm_args)
     except Exception as error:  # Other people's code: whatever it raises, the setting is the cause.
@@ -177,7 +190,7 @@ def build_network(spec: BackboneSpec, pretrained: bool = False, **timm_args: Any
         raise PacklightError(f"cannot build backbone {spec.name!r}: {_reason(error)}") from error
     require(isinstance(network, nn.Module), f"backbone {spec.name!r} did not return a torch.nn.Module.")
     skip_auxiliary_classifiers(network)
-    network = pool_deterministically(network)
+    network = pool_deterministically(network if spec.stages is None else pool_stages(network, spec.stages))
     return remove_batchnorm(network) if spec.args.get(WITHOUT_BATCHNORM) else network
 
 
@@ -236,17 +249,18 @@ def require_finite(spec: BackboneSpec, network: nn.Module) -> None:
     )
 
 
-def trial_pass(spec: BackboneSpec, network: nn.Module, image_size: int) -> Tensor:
+def trial_pass(spec: BackboneSpec, network: nn.Module, size: int | Shape) -> Tensor:
     """The features of two blank images. The network is left as it was."""
     weight = next(network.parameters(), None)
+    height, width = (size, size) if isinstance(size, int) else size
     if weight is None:
         raise PacklightError(f"backbone {spec.name!r} has no weights beside its classifier.")
     try:
         with evaluating(network):
-            return Pool()(network(weight.new_zeros(2, 3, image_size, image_size)))
+            return Pool()(network(weight.new_zeros(2, 3, height, width)))
     except Exception as error:
         raise PacklightError(
-            f"backbone {spec.name!r} cannot take RGB images of {image_size} x {image_size} pixels; "
+            f"backbone {spec.name!r} cannot take RGB images of {height} x {width} pixels; "
             f"try another data.image_size. It raised {_reason(error)}"
         ) from error
 

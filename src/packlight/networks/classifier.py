@@ -1,5 +1,6 @@
 """What surrounds a backbone to make it the classifier of one task."""
 
+import math
 from collections import OrderedDict
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -9,7 +10,9 @@ from torch import Tensor, nn
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
-_UNSAID = {"interpolation": "bilinear", "torchvision_crop": False, "follow_metadata": False, "bits": None}
+_UNSAID_AT_DEFAULT = ("interpolation", "torchvision_crop", "follow_metadata", "bits", "shape")
+
+Shape = tuple[int, int]  # Height and width.
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,8 @@ class Preprocess:
 
     It is scaled to a square of side `resize` (with `keep_aspect`, its central square is) by the Pillow filter
     `interpolation`. The central `size` pixels are kept. RGB in [0, 1] is standardised by `mean` and `std`.
+
+    With a `shape`, the task's network takes the image scaled to that. The square then only finds the task.
 
     With `follow_metadata`, a file's colour profile, declared depth and WhiteIsZero apply. A 16-bit image that
     declares no depth then has `bits`, or with None the depth of its own values. Without `follow_metadata`,
@@ -33,23 +38,41 @@ class Preprocess:
     torchvision_crop: bool = False  # With `keep_aspect`: round as torchvision's Resize and CenterCrop do.
     follow_metadata: bool = False
     bits: int | None = None
+    shape: Shape | None = None
+
+    @property
+    def input_shape(self) -> Shape:
+        """Of the images that the task's network takes."""
+        return self.shape or (self.size, self.size)
+
+    @property
+    def scaled_shape(self) -> Shape:
+        """Of a decoded image, before it is cropped."""
+        return self.shape or (self.resize, self.resize)
+
+    @property
+    def square(self) -> "Preprocess":
+        """The view that finds the task. Tasks of any shape share it, and so share a pass."""
+        return replace(self, shape=None) if self.shape else self
 
     @property
     def image_bytes(self) -> int:
         """Of one decoded image, before it is cropped."""
-        return self.resize**2 * 3
+        return math.prod(self.scaled_shape) * 3
 
     def at(self, size: int) -> "Preprocess":
         """The same view of an image, with this many pixels."""
-        return replace(self, size=size, resize=round(self.resize * size / self.size))
+        height, width, resize = (round(side * size / self.size) for side in (*self.input_shape, self.resize))
+        return replace(self, size=size, resize=resize, shape=self.shape and (height, width))
 
     def to_dict(self) -> dict[str, Any]:
         """As packs and checkpoints hold it. Later fields go unsaid at their defaults, so old seals hold."""
-        return {key: value for key, value in asdict(self).items() if (key, value) not in _UNSAID.items()}
+        unsaid = [key for key in _UNSAID_AT_DEFAULT if getattr(self, key) == getattr(Preprocess, key)]
+        return {key: value for key, value in asdict(self).items() if key not in unsaid}
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Preprocess":
-        return cls(**{**fields, "mean": tuple(fields["mean"]), "std": tuple(fields["std"])})
+        return cls(**fields | {key: tuple(fields[key]) for key in ("mean", "std", "shape") if key in fields})
 
 
 class Standardise(nn.Module):
@@ -78,7 +101,7 @@ class Pool(nn.Module):
 
 
 def classifier(standardise: Standardise, backbone: nn.Module, head: nn.Module) -> nn.Sequential:
-    """Float RGB in [0, 1], N x 3 x size x size, to logits. The parts are shared, not copied."""
+    """Float RGB in [0, 1], N x 3 x height x width, to logits. The parts are shared, not copied."""
     return nn.Sequential(OrderedDict(standardise=standardise, backbone=backbone, pool=Pool(), head=head))
 
 

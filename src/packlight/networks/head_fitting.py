@@ -12,7 +12,7 @@ from packlight.networks.state import State
 PENALTY = 100.0  # For 512 features; chosen on held-out training images.
 _STEPS = 60
 _STAND_INS = 5000
-_MOST_REGRESSED = 500  # Classes. A regression costs images times classes, which is the square of the classes.
+MOST_REGRESSED = 500  # Classes. A regression costs images times classes, which is the square of the classes.
 _MOST_LOGITS = 1 << 22  # That are computed at once.
 
 
@@ -36,12 +36,18 @@ def class_means(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor,
     return sums / counts.clamp(min=1)[:, None], counts
 
 
+def spreads(features: Tensor) -> Tensor:
+    """Return what to divide each of N x F features by, so that all but nearly constant ones vary alike."""
+    deviations = features.std(0, correction=0)
+    return (deviations + 0.1 * deviations.median()).clamp(min=1e-6 + 1e-3 * float(deviations.mean()))
+
+
 def fit_head(features: Tensor, labels: Tensor, classes: int, evened: bool = False) -> State:
     """Return the weight and bias of a linear classifier of N x F features.
 
     If it is `evened`, it treats all classes as equally common.
     """
-    if classes <= _MOST_REGRESSED:
+    if classes <= MOST_REGRESSED:
         head = _regression(features, labels, classes)
         if evened:
             logs = labels.bincount(minlength=classes).clamp(min=1).log()
@@ -100,8 +106,8 @@ def fit_further_rows(head: State, old_means: Tensor, features: Tensor, labels: T
     """
     means, _ = class_means(features, labels, int(labels.max()) + 1)
     deviations = features - means[labels]
-    for first in range(0, len(means), _MOST_REGRESSED):
-        new = (labels >= first) & (labels < first + _MOST_REGRESSED)
+    for first in range(0, len(means), MOST_REGRESSED):
+        new = (labels >= first) & (labels < first + MOST_REGRESSED)
         old = torch.cat([old_means, means[:first]])
         spread = deviations[evenly(len(labels), max(_STAND_INS // len(old), 5))]
         inputs = torch.cat([(old[:, None] + spread).flatten(0, 1), features[new]])

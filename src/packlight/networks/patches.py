@@ -17,6 +17,8 @@ def fitting_size(spec: BackboneSpec, size: int) -> int:
     """
     with seeded("patches"):
         network = build_for_size(sized(spec, size), size)
+    if spec.args.get("dynamic_img_size"):  # It refuses other sizes before they reach its patches.
+        return whole_patches(size, network)
     for layer in network.modules():
         if _cuts_patches(layer):
             layer.register_forward_pre_hook(_stop)
@@ -40,6 +42,13 @@ def fitting_size(spec: BackboneSpec, size: int) -> int:
                 f"last rows and columns of those. Build it for {fitting}, and set data.image_size to that."
             ) from error
     return fitting
+
+
+def whole_patches(length: int, network: nn.Module) -> int:
+    """Return the nearest height or width that the patches of the network's first layer cover."""
+    first = next((layer for layer in network.modules() if isinstance(layer, nn.Conv2d | nn.Unfold)), None)
+    side = _axes(first)[0][1] if first and _cuts_patches(first) else 1
+    return max((length + side // 2) // side, 1) * side
 
 
 class _Reached(BaseException):

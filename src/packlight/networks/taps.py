@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -25,29 +25,37 @@ def tapped(network: nn.Module, names: Iterable[str], stop: bool = False) -> Iter
     With `stop`, the block ends as soon as all of them are there.
     """
     outputs: dict[str, Tensor] = {}
-    wanted = set(names)
+    wanted, shape = set(names), [1, 1]
+
+    def measure(_network: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        shape[:] = inputs[0].shape[-2:]
 
     def keep(name: str, _layer: nn.Module, _inputs: Any, output: Tensor) -> None:
-        outputs[name] = as_map(output).clone()  # A following in-place ReLU or += would overwrite it.
+        outputs[name] = as_map(output, shape).clone()  # A following in-place ReLU or += would overwrite it.
         if stop and len(outputs) == len(wanted):
             raise _DeepEnough
 
     with ExitStack() as hooks, suppress(_DeepEnough):
+        if wanted:
+            hooks.enter_context(network.register_forward_pre_hook(measure))
         for name in wanted:
             hooks.enter_context(network.get_submodule(name).register_forward_hook(partial(keep, name)))
         yield outputs
 
 
-def as_map(output: Tensor) -> Tensor:
+def as_map(output: Tensor, image: Sequence[int] = (1, 1)) -> Tensor:
     """N x C x H x W from that, from vectors, from N x H x W x C, or from tokens N x L x C.
 
-    Tokens are laid out as the largest square at their end, which drops class and register tokens.
+    Tokens are laid out as the largest grid of the `image`'s aspect at their end, which drops class and
+    register tokens.
     """
     if output.ndim == 2:
         return output[:, :, None, None]
     if output.ndim == 3:
-        side = math.isqrt(output.shape[1])
-        return output[:, -side * side :].unflatten(1, (side, side)).permute(0, 3, 1, 2)
+        rows, columns = (side // math.gcd(*image) for side in image)
+        times = math.isqrt(output.shape[1] // (rows * columns))
+        grid = (times * rows, times * columns) if times else (1, output.shape[1])
+        return output[:, -math.prod(grid) :].unflatten(1, grid).permute(0, 3, 1, 2)
     _, first, second, third = output.shape
     return output.permute(0, 3, 1, 2) if first == second != third else output
 
@@ -62,7 +70,7 @@ class Survey:
 
         def note(name: str, _layer: nn.Module, _inputs: Any, output: Any) -> None:
             usable = isinstance(output, Tensor) and 2 <= output.ndim <= 4 and len(output) == len(images)
-            calls.append((name, as_map(output).shape[1:] if usable else None))
+            calls.append((name, as_map(output, images.shape[-2:]).shape[1:] if usable else None))
 
         with ExitStack() as hooks, evaluating(network):
             for name, layer in self.layers.items():

@@ -22,7 +22,7 @@ from packlight.pack.stored import HEAD, Source, Span, StoredTask, encoded
 from packlight.packnet.bits import from_bit_planes, to_bit_planes
 from packlight.packnet.ownership import FREE, MAX_TASKS, total_by_owner, uniform_owners
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 MAX_HEADER_BYTES = 64 << 20
 _MALFORMED = (LookupError, ValueError, TypeError, AttributeError, RuntimeError)
 # The names that safetensors gives to dtypes.

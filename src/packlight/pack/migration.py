@@ -33,6 +33,8 @@ def with_base_seal(contents: Contents) -> Contents:
 def oldest_format(contents: Contents) -> int:
     """Return the first format that can hold these contents, so that an edit keeps a pack's readers."""
     ways = [task.preprocess for task in contents.tasks]
+    if contents.spec.stages or any(way.shape for way in ways):
+        return 6
     if any(way.follow_metadata for way in ways):
         return 5
     return 4 if any(way.interpolation != "bilinear" or way.torchvision_crop for way in ways) else 3

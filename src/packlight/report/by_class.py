@@ -1,8 +1,10 @@
 """A confusion matrix as tables, the same for an evaluation and for a task of a run."""
 
+from collections.abc import Sequence
+
 import pandas as pd
 
-from packlight.inference.scores import ClassScore, Confusion
+from packlight.inference.scores import ClassScore, Confusion, OperatingPoint
 
 
 def scores_table(confusion: Confusion) -> pd.DataFrame:
@@ -10,6 +12,12 @@ def scores_table(confusion: Confusion) -> pd.DataFrame:
     scores = {name: own for name, own in confusion.per_class().items() if own.samples or own.predictions}
     table = pd.DataFrame(list(scores.values()), list(scores), ClassScore._fields).rename_axis("class")
     return table.astype({"precision": float, "recall": float}).sort_values("recall", kind="stable")
+
+
+def thresholds_table(points: Sequence[OperatingPoint]) -> pd.DataFrame:
+    """A row for each threshold of a class, as `--threshold` takes it."""
+    table = pd.DataFrame(points, [f"{point.threshold:g}" for point in points], OperatingPoint._fields)
+    return table.drop(columns="threshold").rename_axis("threshold")
 
 
 def matrix_table(confusion: Confusion) -> pd.DataFrame:

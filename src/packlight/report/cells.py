@@ -18,6 +18,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "latest": ("latest", _PERCENT),
     "precision": ("precision", _PERCENT),
     "recall": ("recall", _PERCENT),
+    "false_alarms": ("false alarms", _PERCENT),
     "score": ("score", _PERCENT),
     "ece": ("calibration error", _PERCENT),
     "predictions": ("predictions", "{:,.0f}".format),

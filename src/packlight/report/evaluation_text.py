@@ -27,6 +27,12 @@ def as_text(evaluation: Evaluation) -> str:
         _section("Tasks that were found", ["task", "images"], tasks if len(tasks) > 1 else []),
         _section("Classes, lowest recall first", header, _rows(scores), _MOST_CLASSES),
     ]
+    if points := evaluation.operating_points.get(worst := scores.index[0]):
+        title, rows = (
+            f"Recall against false alarms, with --threshold for {worst!r}",
+            by_class.thresholds_table(points),
+        )
+        parts.append(_section(title, ["threshold", "recall", "false alarms"], _rows(rows)))
     if len(confusion.classes) <= _LARGEST_MATRIX:
         matrix = _rows(by_class.matrix_table(confusion))
         parts.append(

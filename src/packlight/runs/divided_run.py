@@ -66,7 +66,8 @@ class DividedRun:
         model["update"] = [task for task in model["update"] or [] if task in tasks] or None
         if self.settings.origin:  # With other tasks to update, it would take these from another of the pack.
             model |= {name: getattr(self.settings, name) for name in ("norm", "adapter", "rank")}
-            data["image_size"] = self.plan.preprocess.size
+            is_shape = isinstance(data["image_size"], list)
+            data["image_size"] = data["image_size"] if is_shape else self.plan.preprocess.size
         trainer, method = {**self.config["trainer"], "devices": 1}, self.config["model"]
         return {**self.config, "trainer": trainer, "model": {**method, "init_args": model}, "data": data}
 

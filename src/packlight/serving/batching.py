@@ -5,7 +5,7 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from packlight.inference.answers import Views
+from packlight.inference.answers import Asking, Views
 from packlight.inference.predictor import Predictor
 
 MAX_BATCH = 32
@@ -22,8 +22,8 @@ class Job(NamedTuple):
 class Batcher:
     """Jobs that arrive while a batch runs form the next one, whatever their tasks."""
 
-    def __init__(self, top_k: int, known_rate: float) -> None:
-        self._options, self._thread = (top_k, known_rate), ThreadPoolExecutor(1)
+    def __init__(self, asking: Asking) -> None:
+        self._asking, self._thread = asking, ThreadPoolExecutor(1)
         self._waiting = deque[tuple[Job, Future]]()
 
     async def answer(self, job: Job) -> dict[str, Any]:
@@ -39,7 +39,7 @@ class Batcher:
             own = {line: job for job, line in batch if job.predictor is predictor}
             images, tasks = [job.views for job in own.values()], [job.task for job in own.values()]
             try:
-                answers = predictor.answerer.answers(images, tasks, *self._options)
+                answers = predictor.answerer.answers(images, tasks, self._asking)
             except Exception as error:  # These requests get status 500, and the server goes on.
                 for line in own:
                     line.set_exception(error)

@@ -59,16 +59,19 @@ def chosen_adapter(given: Arguments, origin: Origin | None, base: bool) -> tuple
     return name, given.rank or (ranks.pop() if len(ranks) == 1 else None)
 
 
-def default_rank(state: Mapping[str, Tensor], weights: Collection[str], features: int) -> int:
+def default_rank(
+    state: Mapping[str, Tensor], weights: Collection[str], features: int, unadapted: Collection[str] = ()
+) -> int:
     """The largest rank with which a task takes at most 1% of the backbone, within the range that was tried.
 
     `state` has all the backbone's tensors, and `weights` are the keys of those that are prunable.
     """
-    vectors = (t for key, t in state.items() if key not in weights and not is_table(t))
+    adapted = {key: tensor for key, tensor in state.items() if key not in unadapted}
+    vectors = (t for key, t in adapted.items() if key not in weights and not is_table(t))
     size = next(iter(state.values())).element_size()
     taken = sum(tensor.nbytes for tensor in vectors) + _CLASSES * (features + 1) * size
     room = _SHARE * sum(tensor.nbytes for tensor in state.values()) - taken
     each = STORED_AS.itemsize * sum(
-        values_per_rank(state[key]) for key in weights if takes_factors(state[key])
+        values_per_rank(state[key]) for key in weights if key in adapted and takes_factors(state[key])
     )
     return max((rank for rank in _RANKS if rank * each <= room), default=_RANKS[0])

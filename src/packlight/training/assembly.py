@@ -11,6 +11,7 @@ from torch import nn
 
 from packlight.data.datamodule import TaskData, TaskInfo
 from packlight.data.tasks import Selection
+from packlight.networks.backbones import Backbone
 from packlight.networks.classifier import Pool, Standardise
 from packlight.networks.compiling import TrainingPass
 from packlight.norm import freeze_statistics
@@ -54,19 +55,20 @@ class Assembly(Method):
         stored = self._stored
         selected = data.select(not stored or stored.plan.holds_out_by_content) if data else []
         context = _context(trainer, data, selected, stored)
-        self._build_network(context, training)
+        built = self._build_network(context, training)
         if stored is None:
             assert data
             tasks = {
-                task.name: new_task_input(task, data, self.settings, self.preprocess) for task in selected
+                task.name: new_task_input(task, data, self.settings, self.preprocess, built)
+                for task in selected
             }
             return with_steps(self._planned(tasks, training), context)
-        tasks = self._resumed_tasks(stored.plan, data, selected) if data else dict(stored.plan.tasks)
+        tasks = self._resumed_tasks(stored.plan, data, selected, built) if data else dict(stored.plan.tasks)
         plan = self._followed(stored, context, tasks)
         own = {name: replace(task, **_as_info(tasks[name])) for name, task in plan.tasks.items()}
         return with_steps(replace(plan, seed=context.seed, tasks=own), context) if data else plan
 
-    def _build_network(self, context: Context, training: bool) -> None:
+    def _build_network(self, context: Context, training: bool) -> Backbone:
         self.settings = self.resolve(context)
         with seeded(context.seed, "backbone"):
             built, self.preprocess = self.build(training)
@@ -84,6 +86,7 @@ class Assembly(Method):
             tensor.requires_grad_(False)
         for layer in self.multihead.frozen_norms():
             freeze_statistics(layer)
+        return built
 
     def _planned(self, tasks: dict[str, TaskInfo], training: bool) -> Plan:
         self.tasks, frozen = (
@@ -93,7 +96,9 @@ class Assembly(Method):
         plan = make_plan(type(self).__name__, self.settings, self.preprocess, frozen, self.tasks, self.plan())
         return self.complete_plan(plan, self._stored.plan if self._stored else None if training else plan)
 
-    def _resumed_tasks(self, plan: Plan, data: TaskData, selected: list[Selection]) -> dict[str, TaskInfo]:
+    def _resumed_tasks(
+        self, plan: Plan, data: TaskData, selected: list[Selection], built: Backbone
+    ) -> dict[str, TaskInfo]:
         """The stored tasks, with the data's own batch size and augmentation. It may change nothing else."""
         if [task.name for task in selected] != list(plan.tasks):
             raise mismatch("tasks", list(plan.tasks), [task.name for task in selected])
@@ -102,7 +107,7 @@ class Assembly(Method):
         tasks = {}
         for task, before in zip(selected, plan.tasks.values(), strict=True):
             size = before.batch_size or usual_input(task, self.settings, self.preprocess).batch_size
-            now = tasks[task.name] = task_input(task, data, replace(before, batch_size=size))
+            now = tasks[task.name] = task_input(task, data, replace(before, batch_size=size), built)
             if now.classes != before.classes:
                 raise mismatch("classes", before.classes, now.classes)
             if now.preprocess != before.preprocess:

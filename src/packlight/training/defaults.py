@@ -31,6 +31,8 @@ class Defaults:
     optimizer_args: dict[str, Any]
     schedule: Decay
     label_smoothing: float
+    adam_rates: dict[str, float] = field(default_factory=ADAM_RATES.copy)
+    movement: str = "crop"  # The augmentation that moves an image.
     # For a task that has a teacher:
     same_class_losses: dict[str, float] = field(default_factory=lambda: {"vid": 10.0, "kd": 4.0})
     transfer_losses: dict[str, float] = field(default_factory=lambda: {"vid": 30.0})
@@ -60,6 +62,10 @@ ON_A_BASE = Defaults(
     optimizer_args={},
     schedule="one_cycle",
     label_smoothing=0.1,
+)
+# A head on several stages starts closer. It sees small details, which a crop could cut off.
+ON_STAGES = replace(
+    ON_A_BASE, least_batch=8, movement="shift", adam_rates=ADAM_RATES | {"gains": 0.0045, "lowrank": 0.06}
 )
 STUDENT_FROM_SCRATCH = replace(
     WITHOUT_A_BASE,

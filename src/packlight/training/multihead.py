@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from packlight.networks.classifier import Pool, Standardise
+from packlight.networks.classifier import Pool, Shape, Standardise
 from packlight.networks.state import evaluating, state_of
 from packlight.norm.freeze import layers_with_statistics
 
@@ -33,9 +33,9 @@ class Multihead:
         frozen = set(map(id, self.frozen_tensors()))
         return [layer for layer in layers_with_statistics(self.backbone) if id(layer.running_var) in frozen]
 
-    def blank_images(self, count: int) -> Tensor:
+    def blank_images(self, count: int, shape: Shape | None = None) -> Tensor:
         """An input for a trial pass through the backbone."""
-        return self.standardise.mean.new_zeros(count, 3, self.image_size, self.image_size)
+        return self.standardise.mean.new_zeros(count, 3, *shape or (self.image_size, self.image_size))
 
     def logits(self, images: Tensor, task: str) -> Tensor:
         """One pass through the bare backbone and a head, in the mode that they are in."""

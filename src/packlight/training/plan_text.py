@@ -3,6 +3,7 @@
 from itertools import groupby
 
 from packlight.errors import listing
+from packlight.networks.backbones import BackboneSpec
 from packlight.report.text import printable
 from packlight.training.plan import ADAM, Plan, TaskPlan
 from packlight.training.schedule import Phase
@@ -14,7 +15,7 @@ def overview(plan: Plan) -> str:
     """The backbone, how it is shared, and a line for each stretch of tasks that train alike."""
     start = "pretrained" if plan.pretrained else "from scratch"
     described = {
-        name: f"{_input(plan.tasks[own[0].tasks[-1]])}; {'; '.join(_phase(one) for one in own)}"
+        name: f"{_input(plan.tasks[own[0].tasks[-1]])}; {'; '.join(_phase(one, plan) for one in own)}"
         for name, phases in groupby(plan.phases, lambda phase: phase.task)
         for own in [list(phases)]
     }
@@ -26,13 +27,19 @@ def overview(plan: Plan) -> str:
 
 def _input(task: TaskPlan) -> str:
     way = task.preprocess
-    view = "central square" if way.keep_aspect else "whole image" if way.resize == way.size else "centre crop"
+    central, pixels = ("centre", "{} x {}".format(*way.shape)) if way.shape else ("central square", way.size)
+    view = central if way.keep_aspect else "whole image" if way.resize == way.size else "centre crop"
     evened = ", lopsided classes evened" if task.lopsided else ""
-    return f"{view} at {way.size} pixels, batches of {task.batch_size}{evened}"
+    return f"{view} at {pixels} pixels, batches of {task.batch_size}{evened}"
 
 
-def _phase(phase: Phase) -> str:
-    main = f"{phase.optimizer.rpartition('.')[2]} {phase.lr:g}"
+def _phase(phase: Phase, plan: Plan) -> str:
+    is_held = (
+        phase.group == "head"
+        and BackboneSpec(**plan.backbone).stages
+        and plan.tasks[phase.tasks[0]].fits_head
+    )
+    main = "fitted" if is_held else f"{phase.optimizer.rpartition('.')[2]} {phase.lr:g}"
     adam = [f"{name} {ADAM.rpartition('.')[2]} {rate:g}" for name, rate in phase.adam_rates.items()]
     pruning = f"prune {phase.prune:.0%}, " if phase.prune else ""
     name = "retrain" if phase.name == "retrain" else "train"

@@ -7,7 +7,9 @@ from packlight.data.batches import batches_per_pass
 from packlight.data.datamodule import BATCH_SIZE, TaskData, TaskInfo, as_steps
 from packlight.data.tasks import Selection
 from packlight.errors import require
+from packlight.images.shapes import following_images, with_shape
 from packlight.images.survey import preprocess_for
+from packlight.networks.backbones import Backbone
 from packlight.networks.classifier import Preprocess
 from packlight.networks.lopsided import lopsided_counts
 from packlight.training.plan import Plan, TaskPlan
@@ -26,19 +28,25 @@ def usual_input(task: Selection, settings: Settings, preprocess: Preprocess) -> 
     if not (task.found.is_published or task.name == settings.keeps_published_head):
         preprocess = replace(preprocess, resize=preprocess.size, keep_aspect=False, torchvision_crop=False)
     batch_size = min(max(len(task.splits["train"]) // 100, settings.defaults.least_batch), BATCH_SIZE)
-    augment = ["crop", "flip"] if task.found.mirrorable else ["crop"]
+    augment = [settings.defaults.movement, *(["flip"] if task.found.mirrorable else [])]
     lopsided = lopsided_counts(task.splits["train"].labels)
     return TaskInfo(task.classes, preprocess, batch_size, augment, lopsided=lopsided)
 
 
-def new_task_input(task: Selection, data: TaskData, settings: Settings, preprocess: Preprocess) -> TaskInfo:
-    """The input of a task that has not been planned before. It looks at the images for their bit depth."""
-    info = task_input(task, data, usual_input(task, settings, preprocess))
+def new_task_input(
+    task: Selection, data: TaskData, settings: Settings, preprocess: Preprocess, backbone: Backbone
+) -> TaskInfo:
+    """The input of a task that has not been planned before. It looks at its images' depth and shape."""
+    info = task_input(task, data, usual_input(task, settings, preprocess), backbone)
     images = {split: own.items for split, own in task.splits.images.items()}
-    return replace(info, preprocess=preprocess_for(task.name, images, info.preprocess))
+    way = preprocess_for(task.name, images, info.preprocess)
+    is_whole = way.resize == way.size and not way.keep_aspect and _OWN_TRANSFORM not in info.augment
+    if is_whole and not (data.shape or settings.one_shape):
+        way = following_images(way, images["train"], backbone)
+    return replace(info, preprocess=way)
 
 
-def task_input(task: Selection, data: TaskData, usual: TaskInfo) -> TaskInfo:
+def task_input(task: Selection, data: TaskData, usual: TaskInfo, backbone: Backbone) -> TaskInfo:
     """`usual`, with whatever the data or the task's entry sets."""
     resize, keep_aspect, augment = (data.setting(task, name) for name in ("resize", "keep_aspect", "augment"))
     way = usual.preprocess
@@ -48,6 +56,13 @@ def task_input(task: Selection, data: TaskData, usual: TaskInfo) -> TaskInfo:
             resize >= way.size, f"task {task.name!r}: resize ({resize}) is below image_size ({way.size})."
         )
         way = replace(way, resize=resize, keep_aspect=bool(keep_aspect), torchvision_crop=False)
+    if data.shape:
+        way = with_shape(way, data.shape, backbone)
+        require(
+            not (way.shape and resize not in (None, way.size)),
+            f"task {task.name!r}: resize is the side of a square, and image_size is {data.shape}.",
+        )
+        way = replace(way, resize=way.size, torchvision_crop=False) if way.shape else way
     steps = usual.augment if augment is None else as_steps(augment)
     names = [_OWN_TRANSFORM if callable(step) else step for step in steps]
     batch_size = data.setting(task, "batch_size") or usual.batch_size

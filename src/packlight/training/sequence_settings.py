@@ -9,7 +9,7 @@ from packlight.errors import listing, require
 from packlight.packnet.ownership import MAX_TASKS, prunable_weights
 from packlight.training.adapter_choice import chosen_adapter
 from packlight.training.arguments import Arguments
-from packlight.training.defaults import ADAM_RATES, ON_A_BASE, WITHOUT_A_BASE, Defaults
+from packlight.training.defaults import ON_A_BASE, ON_STAGES, WITHOUT_A_BASE, Defaults
 from packlight.training.distillation import DistillationSettings, settings_by_task
 from packlight.training.origin import Origin
 from packlight.training.recipe import in_steps
@@ -133,7 +133,8 @@ def resolve_sequence(
 ) -> SequenceSettings:
     """`prunes` says that the user has asked for pruning, which rules out a base."""
     base, reason = _has_base(given, origin, prunes)
-    defaults = ON_A_BASE if base else WITHOUT_A_BASE
+    stages = (origin.spec if origin else backbone_of(given)).stages
+    defaults = (ON_STAGES if stages else ON_A_BASE) if base else WITHOUT_A_BASE
     common = (
         _as_in_pack(given, origin, context, defaults)
         if origin
@@ -151,7 +152,7 @@ def resolve_sequence(
         fit_heads=base if given.fit_heads is None else given.fit_heads,
         frozen_statistics=base if given.frozen_statistics is None else given.frozen_statistics,
         comes_trained=first if comes_trained else None,
-        norm_lr=ADAM_RATES["gains"] if base and given.norm_lr is None else given.norm_lr,
+        norm_lr=defaults.adam_rates["gains"] if base and given.norm_lr is None else given.norm_lr,
     )
 
 
@@ -181,7 +182,7 @@ def resolve_packnet(given: Arguments, origin: Origin | None, context: Context) -
         norm=given.norm or in_pack or ("per_task" if common.base or given.adapter == "gains" else "frozen"),
         adapter=adapter,
         rank=rank,
-        adapter_lr=ADAM_RATES[adapter] if rate is None and adapter != "gains" else rate,
+        adapter_lr=common.defaults.adam_rates[adapter] if rate is None and adapter != "gains" else rate,
         prune_ratio=_MOST_WITHIN_BUDGET
         if given.prune_ratio is None and budget is not None
         else given.prune_ratio,
@@ -204,6 +205,8 @@ def _as_in_pack(given: Arguments, origin: Origin, context: Context, defaults: De
     )
     spec.check_import(given.allow_import or given.backbone == spec.name)
     pretrained = bool(given.pretrained or origin.pretrained)
+    if isinstance(context.image_size, list):  # In the pack's own square, one pass finds old and new tasks.
+        context = replace(context, image_size=None)
     preprocess = network_input(spec, origin.preprocess, pretrained, context)
     return settings_for(given, context, spec, preprocess, defaults, pretrained)
 

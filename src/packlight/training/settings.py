@@ -1,10 +1,11 @@
 """A method's arguments with their defaults filled in. The plan is made of them."""
 
+import math
 from dataclasses import dataclass
 
 from torch import nn
 
-from packlight.networks.backbones import BackboneSpec, as_published, native_input, sized
+from packlight.networks.backbones import BackboneSpec, as_published, for_any_shape, native_input, sized
 from packlight.networks.classifier import Preprocess
 from packlight.networks.from_timm import names_a_repository
 from packlight.networks.from_torchvision import require_input_scaling
@@ -22,7 +23,7 @@ class Context:
 
     seed: int
     classes: dict[str, list[str]]  # By task, in order.
-    image_size: int | None = None
+    image_size: int | list[int] | None = None
     held_out: bool = True  # Whether every task is validated on held-out training images.
     stored: Stored | None = None  # The run that is resumed or scored.
     ranks: int = 1
@@ -52,6 +53,7 @@ class Settings:
     cuda_graphs: bool
     spelled_out: frozenset[str]
     keeps_published_head: str | None = None  # The task that does.
+    one_shape: bool = False  # Whether batches mix tasks, so that none can follow its own images' shape.
 
     def frozen_in(self, backbone: nn.Module) -> frozenset[str]:
         """The keys of the backbone's tensors that this run must leave as they are."""
@@ -78,6 +80,8 @@ def resolve_settings(given: Arguments, context: Context, defaults: Defaults = WI
         stored.require_module()
         if pretrained:
             require_input_scaling(stored.name, stored.args)
+    if isinstance(context.image_size, list) and len(set(context.image_size)) > 1:
+        spec = for_any_shape(spec)
     size, mean, std = native_input(spec, pretrained)
     preprocess = network_input(spec, Preprocess(size, size, mean=mean, std=std), pretrained, context)
     return settings_for(
@@ -88,15 +92,14 @@ def resolve_settings(given: Arguments, context: Context, defaults: Defaults = WI
 def network_input(spec: BackboneSpec, usual: Preprocess, pretrained: bool, context: Context) -> Preprocess:
     """The backbone's input, in `usual`'s mean and deviation. A stored run keeps its own.
 
+    It is a square, with as many pixels as any other shape that the tasks are given.
     The size is rounded to whole patches, or the last rows and columns would be ignored.
     """
-    if context.stored and context.image_size in (None, context.stored.plan.preprocess.size):
+    given = context.image_size
+    side = round(math.sqrt(math.prod(given))) if isinstance(given, list) else given
+    if context.stored and side in (None, context.stored.plan.preprocess.size):
         return context.stored.plan.preprocess
-    size = (
-        usual.size
-        if pretrained and not context.image_size
-        else fitting_size(spec, context.image_size or usual.size)
-    )
+    size = usual.size if pretrained and not side else fitting_size(spec, side or usual.size)
     plain = Preprocess(size, size, mean=usual.mean, std=usual.std)
     return as_published(spec, plain) if pretrained else plain
 

@@ -73,7 +73,7 @@ def teacher_in(pack: Pack, task: str, size: int | None) -> Teacher:
         size in (None, packed.preprocess.size),
         "teacher_size is for a pretrained teacher; a pack has its own.",
     )
-    return Teacher(pack.network(packed.name), packed.preprocess.size, packed.classes, packed.seal)
+    return Teacher(pack.network(packed.name), packed.preprocess.input_shape, packed.classes, packed.seal)
 
 
 def outside_teacher(
@@ -96,7 +96,7 @@ def outside_teacher(
         f"the teacher gives {outputs} outputs, and teacher_classes names {len(classes or ())}.",
     )
     whole = classifier(Standardise(_by_channel(mean), _by_channel(std)), network, nn.Identity())
-    teacher = Teacher(whole, size, [composed(str(name)) for name in classes or ()], spec.name)
+    teacher = Teacher(whole, (size, size), [composed(str(name)) for name in classes or ()], spec.name)
     said = [classes, mean, std] if classes or preprocess.keys() - {"size"} else None
     is_named = is_published and not said and not spec.published
     return teacher if is_named else replace(teacher, fingerprint=_digest(network, said))

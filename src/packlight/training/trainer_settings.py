@@ -21,6 +21,8 @@ from packlight.training.schedule import Schedule
 log = logging.getLogger(__name__)
 
 _LIGHTNINGS_LIMIT = 1000  # Of epochs, for a trainer that sets none.
+# The settings that would break a schedule, each with the values that mean "not set".
+REFUSED = {"max_steps": (-1,), "min_steps": (None, 0), "val_check_interval": (1.0,), "overfit_batches": (0,)}
 _PLAIN_BATCHNORM = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
@@ -46,15 +48,10 @@ def adapt_trainer(
     """Make `trainer` run the schedule, or stop earlier at its own `max_epochs`, to be resumed."""
     require(schedule.epochs, "there is nothing to train: every phase has 0 epochs.")
     if not trainer.fast_dev_run:  # type: ignore[attr-defined]
-        for setting, is_set in {
-            "max_steps": trainer.max_steps != -1,
-            "min_steps": trainer.min_steps,
-            "val_check_interval": trainer.val_check_interval != 1.0
-            or isinstance(trainer.val_check_interval, int),
-            "overfit_batches": trainer.overfit_batches,  # type: ignore[attr-defined]
-        }.items():
+        for setting, unset in REFUSED.items():
+            value = getattr(trainer, setting)
             require(
-                not is_set,
+                value in unset and (setting != "val_check_interval" or isinstance(value, float)),
                 f"trainer.{setting} is not supported: tasks and phases are whole epochs. Set their length "
                 "with --model.steps or --model.epochs, and an epoch's with --trainer.limit_train_batches.",
             )

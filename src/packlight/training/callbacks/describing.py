@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from packlight.data.datamodule import data_of
 from packlight.data.samples import Samples
 from packlight.images.decoding import UnreadableImageError
 from packlight.inference.amending import images_to_measure, measure
+from packlight.inference.answers import Asking
 from packlight.inference.labelling import Labeller
 from packlight.inference.pack import Pack
 from packlight.networks.state import State
@@ -39,7 +41,7 @@ class TaskStatistics(Part):
         data, device = data_of(self.trainer), self.trainer.strategy.root_device
         labels = data.tasks[task].stores["train"].samples.labels
         chosen = images_to_measure(labels)
-        batches = data.images_at(task, "train", torch.from_numpy(chosen), device)
+        batches = partial(data.images_at, task, "train", torch.from_numpy(chosen), device)
         # This run has built the same backbone already, so importing it needs no further permission.
         pack = Pack(self._unsealed(task), allow_import=True)
         self._latest = {task: measure(pack, task, batches, torch.tensor(labels[chosen]), device).stored()}
@@ -77,7 +79,11 @@ def scores_without_task(
     """By task, the share of its images that get both task and class right, and the tasks that others get."""
     if len(pack.tasks) < 2 or not all(task.parts.get(STATISTICS) for task in pack.contents.tasks):
         return {}
-    labeller, most, scores = Labeller(pack, None, device, 1), max(_IMAGES // len(images), _LEAST_A_TASK), {}
+    labeller, most, scores = (
+        Labeller(pack, None, device, Asking(1)),
+        max(_IMAGES // len(images), _LEAST_A_TASK),
+        {},
+    )
     for name, every in images.items():
         samples, classes = (
             every.take(np.linspace(0, len(every) - 1, min(most, len(every)), dtype=int)),

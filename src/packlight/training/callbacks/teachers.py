@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from packlight.data.batches import Batch
-from packlight.data.datamodule import data_of
+from packlight.data.datamodule import TaskInfo, data_of
 from packlight.data.store import Store
 from packlight.distill.checking import misleading
 from packlight.distill.distiller import SAME_CLASS_LOSSES, Outputs
@@ -46,14 +46,12 @@ class Teachers(Part):
         self._multihead, self._progress = multihead, progress
         self.by_task: dict[str, Distillation] = {}  # Empty outside `fit`: scoring needs no teacher.
 
-    def add(
-        self, task: str, classes: list[str], plan: TeacherPlan, load: Callable[[], Teacher]
-    ) -> Distillation:
+    def add(self, task: str, info: TaskInfo, plan: TeacherPlan, load: Callable[[], Teacher]) -> Distillation:
         """Check a task's teacher against the student, and print the terms of the loss."""
-        images, head = self._multihead.blank_images(2), self._multihead.heads[task]
+        images, head = self._multihead.blank_images(2, info.preprocess.shape), self._multihead.heads[task]
         student = Survey(self._multihead.backbone, images, "student")
         features: Any = head.in_features
-        added = self.by_task[task] = Distillation(plan, load, classes, student, features)
+        added = self.by_task[task] = Distillation(plan, load, info.classes, student, features)
         added.distiller.to(images.dtype)
         if len(self.by_task) > 1:
             added.unload()
@@ -112,7 +110,7 @@ class Teachers(Part):
         samples = samples.take(balanced(samples.labels, _SCORED, 1))
         store = Store(samples, own.preprocess.at(teacher.size))
         batches = (
-            centre_crop(store.pixels(rows), teacher.size) for rows in torch.arange(len(store)).split(32)
+            centre_crop(store.pixels(rows), store.preprocess) for rows in torch.arange(len(store)).split(32)
         )
         found = torch.cat([teacher.classify(as_floats(batch).to(device)).cpu() for batch in batches]).numpy()
         top1 = float((found == samples.labels).mean())
