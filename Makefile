@@ -31,6 +31,7 @@ bench: .venv/installed
 	$(BIN)/pip install -q -e ".[bench,serve]"
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/throughput.py
+	$(BIN)/python benchmarks/default_step.py
 	$(BIN)/python benchmarks/inference.py
 	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/memory.py

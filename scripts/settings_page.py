@@ -15,7 +15,8 @@ from packlight.training import defaults
 
 PAGE = Path(__file__).parent.parent / "docs/settings.md"
 WAYS = {
-    "On a base, as in the README": defaults.ON_A_BASE,
+    "On a base with stages, as in the README": defaults.ON_STAGES,
+    "On another base": defaults.ON_A_BASE,
     "Shared out, from scratch": defaults.WITHOUT_A_BASE,
     "Student from scratch": defaults.STUDENT_FROM_SCRATCH,
 }
@@ -36,7 +37,11 @@ def page() -> str:
 
 def defaults_table() -> str:
     """The values that depend on the way of training."""
-    names = {"Least steps in a default epoch": "epoch_steps", **{f"`{name}`": name for name in BY_WAY}}
+    names = {
+        "Least steps in a default epoch": "epoch_steps",
+        "`augment`": "movement",
+        **{f"`{name}`": name for name in BY_WAY},
+    }
     names |= {
         "A teacher's `losses`": "same_class_losses",
         "The same, if it lacks the classes": "transfer_losses",

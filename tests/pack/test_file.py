@@ -279,7 +279,7 @@ def test_files_of_every_format_still_work(fixture):
     assert [task.seal for task in pack_of("old").contents.tasks][:-1] == seals
 
 
-@pytest.mark.parametrize("name", ["format-3-lowrank", "format-3-shared-out", "format-5"])
+@pytest.mark.parametrize("name", ["format-3-lowrank", "format-3-shared-out", "format-5", "format-6"])
 def test_stored_statistics_keep_their_meaning(name):
     fixture = ROOT / "tests/fixtures" / name
     images = [Image.fromarray((digit * 15).astype("uint8")) for digit in load_digits().images[:6]]

@@ -82,6 +82,6 @@ def test_a_rare_class_is_found_and_its_recall_is_shown(parts, method, capsys):
 
 
 def test_a_plain_loss_misses_it_and_fit_says_so(parts, capsys, monkeypatch):
-    monkeypatch.setattr(lopsided, "_LOPSIDED", 100)
+    monkeypatch.setattr(lopsided, "LOPSIDED", 100)
     assert results(fit("run", {**parts, "model.epochs": 1}))["tasks"]["parts"]["balanced_top1"] == 0.5
     assert "'parts' is no better than always naming one class." in capsys.readouterr().out

@@ -11,8 +11,9 @@ from packlight.data.store import open_store
 from packlight.data.tasks import Selection
 from packlight.errors import listing
 from packlight.networks.classifier import Preprocess
+from packlight.networks.lopsided import LOPSIDED
 
-_TINY, _LOPSIDED = 5, 10
+_TINY = 5
 
 
 def describe(task: Selection) -> dict[str, Any]:
@@ -51,7 +52,7 @@ def _sizes(counts: dict[str, int]) -> Iterator[str]:
             f"{len(tiny):,} class(es) are tiny, with fewer than {_TINY} training images: {listing(tiny, 5)}."
         )
     least, most = (pick(counts, key=counts.__getitem__) for pick in (min, max))
-    if counts[most] >= _LOPSIDED * counts[least]:
+    if counts[most] >= LOPSIDED * counts[least]:
         yield (
             f"The classes are lopsided: {most!r} has {counts[most]:,} training images, and {least!r} "
             f"{counts[least]:,}."

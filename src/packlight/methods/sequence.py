@@ -101,7 +101,7 @@ class SequenceModule(TaskModule):
                 at this rate. Null is 0.003 on a base, or 0.0045 with stages. Elsewhere it leaves them to the
                 optimizer.
             fit_heads: Start each head as a logistic regression on the features, unless the backbone is still
-                random. Null is true on a base.
+                random. On a base with stages, end it as a ridge regression. Null is true on a base.
             frozen_statistics: Never update BatchNorm's running statistics, and train with them. Null is
                 true on a base.
             teachers: Teachers for tasks, like {task: cars, teacher: cars.safetensors}. Later entries win.
@@ -212,9 +212,8 @@ class SequenceModule(TaskModule):
             else []
         )
         fitted = (self.multihead, self.progress, plan.tasks)
-        fitting = (
-            HeadRefitting(*fitted, self.running_backbone()) if self.spec.stages else HeadFitting(*fitted)
-        )
+        refits = plan.base and self.spec.stages
+        fitting = HeadRefitting(*fitted, self.running_backbone()) if refits else HeadFitting(*fitted)
         return [fitting, *probe]
 
     def unused_settings(self) -> dict[str, str]:

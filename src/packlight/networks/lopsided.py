@@ -10,13 +10,13 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-_LOPSIDED = 3  # The largest class has at least this many times the images of the smallest.
+LOPSIDED = 3  # The largest class has at least this many times the images of the smallest.
 
 
 def lopsided_counts(labels: np.ndarray) -> list[int]:
     """The images of each class if they are lopsided, and otherwise nothing."""
     counts = np.bincount(labels)
-    return counts.tolist() if counts.max() >= _LOPSIDED * counts.min() else []
+    return counts.tolist() if counts.max() >= LOPSIDED * counts.min() else []
 
 
 def class_loss(

@@ -50,10 +50,8 @@ def settings_of(config: dict[str, Any], results: dict[str, Any], first_epoch: ob
     around = (_data(data) if data else {}) | (_trainer(trainer) if trainer else {})
     around |= {key: results[key] for key in ("batch_size", "devices") if key in results}
     around["order"] = list(results.get("classes", results["tasks"])) or data.get("order")
-    if (
-        isinstance(data.get("image_size"), int) and "plan" in results
-    ):  # It may have been rounded to whole patches.
-        around["image_size"] = results["plan"]["preprocess"]["size"]
+    if isinstance(data.get("image_size"), int) and "plan" in results:
+        around["image_size"] = results["plan"]["preprocess"]["size"]  # It may be rounded to whole patches.
     model = _model(config.get("model") or {}, results)
     settings = {f"model.{key}" if key in around else key: value for key, value in model.items()} | around
     if not results["tasks"]:  # Too early to know, which must not set the run apart from its other seeds.
