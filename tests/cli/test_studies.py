@@ -7,7 +7,6 @@ import pytest
 from support import SMALL, TASKS, cli, fit, flags, pack_bytes, refusal, results
 
 import packlight
-from packlight.cli.main import main
 from packlight.report import tables
 from packlight.report.runs import load_runs
 from packlight.runs import studies
@@ -17,20 +16,24 @@ SHARED = flags({**SMALL, "model.epochs": 1})
 
 @pytest.fixture
 def launched(monkeypatch):
-    """Fits run in this process, and their folders are listed."""
-    folders = []
-
-    def launch(args):
-        folders.append(Path(args[args.index("--out") + 1]).relative_to(Path.cwd()))
-        return main(args[3:])
-
-    monkeypatch.setattr(studies, "launch", launch)
+    """The folders of the fits that run in this process."""
+    folders, fit_here = [], studies.fit_here
+    monkeypatch.setattr(studies, "fit_here", lambda one: folders.append(one.folder) or fit_here(one))
+    monkeypatch.setattr(studies, "launch", lambda _: pytest.fail("a process was started"))
     return folders
+
+
+def test_ranks_and_loggers_get_processes(monkeypatch, capsys):
+    commands = []
+    monkeypatch.setattr(studies, "launch", lambda command: commands.append(command) or 1)
+    for more in (["--trainer.devices", 2], ["--config", "wandb"]):
+        assert "stops here" in refusal(capsys, "study", "ratio", *SHARED, *more)
+    assert len(commands) == 2
 
 
 @pytest.mark.slow
 def test_a_study_runs_its_fits_as_processes(capsys):
-    assert cli("study", "ratio", "--ratios", 0.25, "--seeds", 3, *SHARED) == 0
+    assert cli("study", "ratio", "--ratios", 0.25, "--seeds", 3, *SHARED, "--trainer.strategy", "ddp") == 0
     found = results("runs/ratio/ratio-0.25/seed3")
     assert (found["seed"], found["tasks"]["a"]["weights_owned"]) == (3, 0.75 * found["weights"]["total"])
     assert f"{found['mean_top1']:.1%}" in capsys.readouterr().out
@@ -118,6 +121,6 @@ def test_a_study_works_from_python_and_takes_classes(launched):
 
 
 def test_ctrl_c_says_how_a_study_goes_on(monkeypatch, capsys):
-    monkeypatch.setattr(studies, "launch", lambda _: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(studies, "fit_here", lambda _: signal.raise_signal(signal.SIGINT))
     assert cli("study", "ratio", *SHARED) == 130
     assert "The same command continues the study." in capsys.readouterr().err

@@ -129,6 +129,11 @@ def test_wrong_stages_are_refused(staged, stages, cause, capsys):
     assert cause in refusal(capsys, *fit_args("run", {**staged, "model.backbone_args": {"stages": stages}}))
 
 
+def test_its_head_is_always_fitted_and_needs_no_temperature(staged, run, capsys):
+    assert pack_of(run).task("a").loaded().parts["statistics"]["temperature"] == 1
+    assert "Leave fit_heads out" in refusal(capsys, *fit_args("run", {**staged, "model.fit_heads": False}))
+
+
 def test_an_optimizer_that_would_train_nothing_gets_a_notice(staged, capsys, caplog):
     fit("run", {**staged, "model.optimizer": "SGD", "data.tasks": TASKS[1:2]})
     assert "Ignoring model.optimizer" in caplog.text

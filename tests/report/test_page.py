@@ -77,7 +77,7 @@ def test_names_stay_text():
     assert {*names, "<b>run"} <= set(page.text)
     assert any("<img src=x>" in text for text in page.text)
     for title, texts in page.figures.items():
-        assert set(names) <= texts, title
+        assert set(names) <= texts or title == "Loss and learning rates", title
 
 
 def test_students_and_batchnorm_runs_have_their_own_figures(digits_run):
@@ -111,7 +111,7 @@ def test_a_run_is_shown_by_class_where_it_has_the_counts(digits_run):
     shutil.copytree(digits_run, "run")
     assert cli("test", "--ckpt_path", "run/last.ckpt") == 0
     run, text = load_run("run"), Page("run").text
-    assert {"By class", "By class, as packlight test scored it"} <= set(text)
+    assert {"By class, on held-out training images", "By class, as packlight test scored it"} <= set(text)
     for split in ("val", "test"):
         table = tables.classes_table(run, "c", split)
         assert sorted(table.index) == ["5", "6", "7"]

@@ -10,7 +10,6 @@ from support import ROOT, cli, logits, refusal, results, write_images
 
 from packlight.report import tables
 from packlight.report.runs import load_runs
-from packlight.runs import studies
 from packlight.training import settings
 
 STOPPED = ROOT / "tests/fixtures/stopped-in-8ff319b"
@@ -19,8 +18,7 @@ JOBS, STUDY = MADE["commands"]["jobs"], MADE["commands"]["study"]
 
 
 @pytest.fixture(autouse=True)
-def stopped(isolated, launched, monkeypatch):
-    monkeypatch.setattr(studies, "launch", lambda command: cli(*command[3:]))
+def stopped(isolated, launched):
     for seed, task in enumerate("abcde"):
         write_images(f"images/{task}", count=10, seed=seed)
     for name in MADE["commands"]:

@@ -23,6 +23,8 @@ _HOMES = {"configs": "shipped", "report": "reports", "study": "training", "evalu
 _HOMES |= {"serve": "serving", "check": "checking"}
 _HOMES |= dict.fromkeys(["remove", "extract", "rename", "merge"], "edits")
 _HOMES |= dict.fromkeys(["calibrate", "add-class"], "amendments")
+# How long an idle thread spins before it sleeps. OpenMP's own 300,000 makes runs that share cores crawl.
+SPINS = "3000"
 _READING = {
     "layout": "classes, splits, splits_in_classes, inner_classes or file_names",
     "images": "only the images in this folder, or that match this pattern",
@@ -72,6 +74,8 @@ def main(argv: Sequence[str]) -> int:
 
 def run() -> None:
     """The console script."""
+    if "OMP_WAIT_POLICY" not in os.environ:  # OpenMP reads this once, when torch is imported.
+        os.environ.setdefault("GOMP_SPINCOUNT", SPINS)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the terminal cannot show is no reason to fail.
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(main(sys.argv[1:]))
@@ -199,7 +203,10 @@ def _parser(with_paths: bool) -> argparse.ArgumentParser:
     report = add("report", "write one HTML page for one run or many")
     report.add_argument("runs", metavar="RUN", nargs="+", help="run folders, or folders that hold runs")
     report.add_argument(
-        "--out", default="report.html", metavar="FILE", help="the page (default: report.html)"
+        "--out",
+        default="report.html",
+        metavar="FILE",
+        help="the page, or a .csv or .tex table (default: report.html)",
     )
     study = add(
         "study",

@@ -8,7 +8,10 @@ from packlight.runs.reports import write_report
 
 
 def report(options: Namespace) -> None:
-    check_page_name("--out", options.out)
+    require(
+        options.out.lower().endswith((".html", ".htm", ".csv", ".tex")),
+        f"--out must end in .html, .csv or .tex, and is {options.out}.",
+    )
     print(write_report(load_runs(*options.runs), options.out))
 
 

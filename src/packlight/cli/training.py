@@ -50,6 +50,7 @@ def train(command: str, args: list[str]) -> int:
 def study(options: Namespace) -> None:
     variants = options.methods, options.ratios, options.keep_first
     own = Study(options.kind, read_flags(options.fit_args), options.out, *variants)
+    keep_freed_memory()
     own.run(options.seeds, Placement.of(options.jobs, options.slurm))
 
 

@@ -17,7 +17,7 @@ from packlight.inference.class_statistics import ClassStatistics
 from packlight.inference.pack import Pack
 from packlight.inference.routing import statistics_of
 from packlight.networks.classifier import Preprocess
-from packlight.networks.head_fitting import balanced, fit_further_rows
+from packlight.networks.head_fitting import MOST_REGRESSED, balanced, fit_further_rows
 from packlight.pack.editing import amended
 from packlight.pack.records import STATISTICS
 
@@ -33,7 +33,11 @@ def images_to_measure(labels: np.ndarray) -> np.ndarray:
 def measure(pack: Pack, task: str, batches: Batches, labels: Tensor, device: torch.device) -> ClassStatistics:
     """A task's statistics, from its training images."""
     reference, own = _features(pack, task, batches, device)
-    temperature = fit_temperature(reference, own, pack.task(task).head, labels)
+    head, contents = pack.task(task).head, pack.contents
+    is_calibrated = (
+        contents.base and contents.spec.stages and len(head["bias"]) <= MOST_REGRESSED
+    )  # By its fit.
+    temperature = 1.0 if is_calibrated else fit_temperature(reference, own, head, labels)
     return ClassStatistics.measure(reference, own, labels, temperature)
 
 
@@ -43,7 +47,7 @@ def with_statistics(pack: Pack, task: str, images: dict[str, list[str]], device:
     absent = [name for name in record.classes if not images.get(name)]
     require(not absent, f"statistics need images of every class, and there are none of {listing(absent)}.")
     items, labels = _chosen([images[name] for name in record.classes])
-    found = measure(pack, task, partial(_batches, items), labels, device)
+    found = measure(pack, task, partial(batches_of, items), labels, device)
     return Pack(amended(pack.contents, replace(record, parts=record.parts | {STATISTICS: found.stored()})))
 
 
@@ -58,7 +62,7 @@ def with_classes(pack: Pack, task: str, images: dict[str, list[str]], device: to
     )
     assert statistics
     items, labels = _chosen(list(images.values()))
-    reference, own = _features(pack, task, partial(_batches, items), device)
+    reference, own = _features(pack, task, partial(batches_of, items), device)
     grown = replace(
         record,
         classes=[*record.classes, *images],
@@ -86,7 +90,8 @@ def _chosen(by_class: Sequence[Sequence[str]]) -> tuple[list[str], Tensor]:
     return [items[index] for index in chosen], torch.from_numpy(labels[chosen])
 
 
-def _batches(items: Sequence[Item], preprocess: Preprocess) -> Iterable[Tensor]:
+def batches_of(items: Sequence[Item], preprocess: Preprocess) -> Iterable[Tensor]:
+    """The images as float batches, prepared in this way."""
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         for start in range(0, len(items), _BATCH):
             pixels = pool.map(partial(scaled_pixels, preprocess=preprocess), items[start : start + _BATCH])

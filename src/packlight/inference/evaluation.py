@@ -141,7 +141,7 @@ def score_predictions(
             wrong.append(Mistake(path, label, predicted, certainty))
     require(scores, f"none of the {len(unreadable)} image(s) could be read: {listing(unreadable, 3)}")
     rows = np.array(answers)
-    columns = np.array(every_score).T if len(tasks) == 1 else []
+    columns = np.array(every_score if len(tasks) == 1 else []).T
     return Evaluation(
         *score(rows, classes),
         calibration=calibration_bins(np.array(scores), rows[:, 0] == rows[:, 1]),

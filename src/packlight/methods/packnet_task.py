@@ -11,15 +11,17 @@ from packlight.adapters import Adapter, LowRank, Mask
 from packlight.errors import naming, require
 from packlight.inference.pack import Pack
 from packlight.methods import on_base, shared_out
+from packlight.methods.published_first import pruned_first_task, with_pretrained_task
 from packlight.methods.sequence import SequenceModule
 from packlight.networks.stages import before_first_stage
 from packlight.networks.state import State, evaluating, state_of
 from packlight.pack.editing import without
 from packlight.pack.ledger import Ledger
 from packlight.pack.records import Contents
+from packlight.packnet.criteria import ACTIVATION, MAGNITUDE, own_criterion
 from packlight.packnet.ownership import other_parameters, prunable_weights
 from packlight.results.settings import PRUNING
-from packlight.seeds import seeded
+from packlight.seeds import seeded, seeded_everywhere
 from packlight.training.adapter_choice import default_rank
 from packlight.training.callbacks.describing import ScoresWithoutTask
 from packlight.training.callbacks.packing import NormFreezing, Ownership
@@ -42,6 +44,8 @@ class PackNetTask(SequenceModule):
 
     def resolve(self, context: Context) -> PackNetSettings:
         given = self.arguments
+        if given.pretrained_task:
+            return with_pretrained_task(given, context)
         return resolve_packnet(given, self.open_origin(given.pack, context, given.update or ()), context)
 
     def plan(self) -> list[Phase]:
@@ -84,6 +88,8 @@ class PackNetTask(SequenceModule):
         as_set = {
             name: getattr(settings, name) for name in ("norm", "prune_steps", "accuracy_budget", "update")
         }
+        as_set["pretrained_task"] = settings.pretrained_task
+        as_set["prune_by"] = None if settings.base else settings.prune_by
         return replace(plan, sharing=sharing, tasks=tasks, phases=phases, **as_set)
 
     def _unadapted(self) -> set[str]:
@@ -105,6 +111,8 @@ class PackNetTask(SequenceModule):
         return {"mask": Mask(weights)} if task.adapter == "mask" else {}
 
     def prepare_method(self, training: bool) -> None:
+        if training and self.settings.pretrained_task and not self._stored:  # A checkpoint has it already.
+            self._old_pack = pruned_first_task(self.settings, self.data, self.standardise.mean.dtype)
         old_pack, plan = self._old_pack, self.run_plan
         self.left_alone = {key: self.backbone.get_parameter(key) for key in self._unadapted()}
         for parameter in self.left_alone.values():  # Before DDP wraps them.
@@ -112,6 +120,9 @@ class PackNetTask(SequenceModule):
         super().prepare_method(training)
         self._owning, self._updating = shared_out.owning_tasks(plan), list[Callback]()
         self.ledger = Ledger(self.spec, self.backbone, list(self.adapters.values()), self.multihead.frozen)
+        if training and plan.prune_by not in (None, MAGNITUDE, ACTIVATION):  # A fault shows before training.
+            with seeded_everywhere("trial"):
+                own_criterion(plan.prune_by)(next(iter(self.ledger.weights().values())))
         if plan.base:
             on_base.prepare(self, self.ledger, len(self.settings.pack_order))
         if old_pack and self.settings.adds_to_pack:
@@ -168,7 +179,7 @@ class PackNetTask(SequenceModule):
             unused |= dict.fromkeys(PRUNING, "no task of this run is pruned and retrained")
         elif self.settings.prune_ratio is not None:
             unused["reserve"] = "it applies only to equal shares"
-        if plan.base and self.spec.stages and all(t.fits_head and not t.teacher for t in plan.tasks.values()):
+        if plan.base and self.spec.stages and not any(task.teacher for task in plan.tasks.values()):
             reason = "it trains only the head, and a head on several stages is fitted"
             unused |= dict.fromkeys(("optimizer", "optimizer_args"), reason)
             if not any(phase.optimizer in (ADAM, ADAMW) for phase in plan.phases):

@@ -28,6 +28,7 @@ from packlight.training.distillation import DistillationSettings
 from packlight.training.module import TaskModule
 from packlight.training.origin import Origin
 from packlight.training.plan import Plan
+from packlight.training.pretrained_task import PretrainedTask
 from packlight.training.schedule import Decay
 from packlight.training.sequence_settings import SequenceSettings, resolve_sequence
 from packlight.training.settings import Context, is_pretrained
@@ -49,6 +50,7 @@ class SequenceModule(TaskModule):
         retrain_schedule: Decay | None = None,
         prune_ratio: float | list[float] | None = None,
         prune_steps: int = 1,
+        prune_by: str = "magnitude",
         accuracy_budget: float | None = None,
         reserve: int = 1,
         norm: Literal["frozen", "per_task"] | None = None,
@@ -63,6 +65,7 @@ class SequenceModule(TaskModule):
         frozen_statistics: bool | None = None,
         teachers: list[DistillationSettings] | None = None,
         pretrained_head: bool = False,
+        pretrained_task: PretrainedTask | None = None,
         pack: str | None = None,
         update: list[str] | None = None,
         **kwargs: Any,
@@ -77,6 +80,9 @@ class SequenceModule(TaskModule):
             prune_ratio: The fraction of a task's weights to free again: one for every task, the last too,
                 or one a task. 0 leaves a task unpruned. Null gives all tasks equal shares.
             prune_steps: Reach that ratio in this many steps, over the first half of retraining.
+            prune_by: Which weights go first: those of least magnitude, of least activation (magnitude times
+                the size of their input), or with the lowest scores from a function of a layer's weight, which
+                is given by its import path.
             accuracy_budget: Prune only as far as top-1 on held-out training images falls by at most this,
                 such as 0.01. prune_ratio is then the limit, and null is 0.99.
             reserve: With equal shares, how many to keep free for tasks that are added later.
@@ -107,6 +113,9 @@ class SequenceModule(TaskModule):
             teachers: Teachers for tasks, like {task: cars, teacher: cars.safetensors}. Later entries win.
             pretrained_head: The first task is the one that the pretrained network was trained on. It keeps
                 that network's head, and skips its training phase.
+            pretrained_task: Like {name: imagenet, images: FOLDER}. The pretrained network and its own head
+                become the first task, which is pruned with only these unlabelled images: by half, unless
+                prune_ratio is set. A list of ratios then starts with its ratio.
             pack: An existing pack to add these tasks to. It stays as it is, and a new one is written.
             update: Tasks of that pack to train again, on the images that data.tasks gives for them.
         """
@@ -123,6 +132,12 @@ class SequenceModule(TaskModule):
             not pretrained_head or (is_pretrained(self.arguments) and pack is None),
             "pretrained_head needs `pretrained: true`, and no pack.",
         )
+        require(
+            not pretrained_task or (is_pretrained(self.arguments) and pack is None and not pretrained_head),
+            "pretrained_task needs `pretrained: true`, and neither a pack nor pretrained_head.",
+        )
+        if isinstance(pretrained_task, dict):
+            self.arguments.pretrained_task = PretrainedTask(**pretrained_task)
         for name, rate in {"lowrank_lr": lowrank_lr, "mask_lr": mask_lr, "norm_lr": norm_lr}.items():
             require(0 <= (rate or 0) < math.inf, f"{name} must be 0 or more, and finite, not {rate}.")
         self.arguments.teachers = [DistillationSettings.of(entry) for entry in teachers or []]
@@ -178,7 +193,7 @@ class SequenceModule(TaskModule):
             assign(self.head(first), head)
         if settings.origin:
             require(
-                settings.origin.dtype == str(self.dtype),
+                settings.origin.dtype in ("", str(self.dtype)),  # A pack that the run makes has none yet.
                 f"the pack's weights are {settings.origin.dtype}, and this trainer.precision would make them "
                 f"{self.dtype}. Use the precision that the pack was trained in, or a mixed one for float32.",
             )

@@ -1,12 +1,17 @@
 """Tasks that share out a backbone, as in the PackNet paper: each trains the free weights, and keeps some."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from lightning.pytorch import Callback
+from torch import Tensor
 
+from packlight.data.datamodule import data_of
 from packlight.errors import PacklightError
 from packlight.methods.sequence import SequenceModule
+from packlight.networks.head_fitting import evenly
 from packlight.pack.ledger import Ledger
+from packlight.packnet.criteria import MAGNITUDE
 from packlight.packnet.pruning import first_starved, task_ratios
 from packlight.training.callbacks.packing import GradientMasks
 from packlight.training.callbacks.pruning import Pruning
@@ -17,6 +22,7 @@ from packlight.training.schedule import Phase
 from packlight.training.sequence_settings import PackNetSettings
 
 SHARING = "Its weights are pruned and shared out among the tasks"
+_IMAGES_TO_SCORE_BY = 256
 
 
 def plan(settings: PackNetSettings, free: list[int]) -> list[Phase]:
@@ -71,6 +77,13 @@ def owning_tasks(plan: Plan) -> set[str]:
 
 def callbacks(module: SequenceModule, ledger: Ledger) -> list[Callback]:
     plan, owning = module.run_plan, owning_tasks(module.run_plan)
+
+    def passes(task: str) -> Iterator[Tensor]:
+        data = data_of(module.trainer)
+        chosen = evenly(len(data.tasks[task].stores["train"]), _IMAGES_TO_SCORE_BY)
+        for images in data.images_at(task, "train", chosen, module.device):
+            yield module.running_backbone()(module.standardise(images))
+
     pruning = Pruning(
         ledger,
         module.progress,
@@ -80,5 +93,7 @@ def callbacks(module: SequenceModule, ledger: Ledger) -> list[Callback]:
         budget=plan.accuracy_budget,
         top1=module.scorer.top1,
         recalibrate=module.recalibration.recalibrate,
+        criterion=plan.prune_by or MAGNITUDE,
+        passes=passes,
     )
     return [pruning, GradientMasks(ledger, module.progress, owning)]

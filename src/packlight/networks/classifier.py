@@ -72,7 +72,7 @@ class Preprocess:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Preprocess":
-        return cls(**fields | {key: tuple(fields[key]) for key in ("mean", "std", "shape") if key in fields})
+        return cls(**fields | {key: tuple(own) for key, own in fields.items() if isinstance(own, list)})
 
 
 class Standardise(nn.Module):

@@ -1,8 +1,25 @@
 """The classifier that a pretrained network came with, as the head of a task."""
 
+from collections import Counter
+
 from packlight.errors import listing, require
 from packlight.networks.backbones import BackboneSpec, build_network, last_linear, require_finite
 from packlight.networks.state import State, snapshot, state_of
+
+
+def published_classes(spec: BackboneSpec, image_size: int) -> list[str]:
+    """The names of the head's classes: its repository's, ImageNet's if it has as many, or else numbers."""
+    from timm.data import ImageNetInfo, infer_imagenet_subset
+
+    network = build_network(spec)
+    name = last_linear(spec, network, image_size)
+    require(name, f"{spec.name!r} does not end in one linear classifier, so it cannot be a task.")
+    count = len(network.get_parameter(f"{name}.weight"))
+    names = list(getattr(spec.published, "label_names", None) or [])
+    if not names and (subset := infer_imagenet_subset({"num_classes": count})):
+        names = [one.partition(",")[0] for one in ImageNetInfo(subset).label_descriptions()]
+    names, uses = names if len(names) == count else list(map(str, range(count))), Counter(names)
+    return [f"{own} ({row})" if uses[own] > 1 else own for row, own in enumerate(names)]
 
 
 def published_head(spec: BackboneSpec, image_size: int, features: int, classes: list[str]) -> State:

@@ -1,6 +1,6 @@
 """A pack in the making: a live backbone, the owner of each weight, and the tasks sealed so far."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -78,12 +78,17 @@ class Ledger:
         return {key: owners != self.current for key, owners in self.owners.items()}
 
     @torch.no_grad()
-    def prune(self, ratio: float) -> None:
-        """Zero and free the current task's smallest weights, until `ratio` of each layer's share is free."""
+    def prune(self, ratio: float, scores: Callable[[str, Tensor], Tensor] | None = None) -> None:
+        """Zero and free the current task's weights, until `ratio` of each layer's share is free.
+
+        The smallest go first, or those with the lowest `scores`, given a layer's key and weight.
+        """
         for key, weight in self.weights().items():
             mine, free = self.owners[key] == self.current, int((self.owners[key] == FREE).count_nonzero())
             count = pruned_count(int(mine.count_nonzero()) + free, ratio) - free
-            freed = smallest(weight, mine, max(count, 0))
+            if count <= 0:
+                continue
+            freed = smallest(scores(key, weight) if scores else weight, mine, count, signed=bool(scores))
             self.owners[key].masked_fill_(freed, FREE)
             weight.masked_fill_(freed.to(weight.device), 0)
         self.prunings += 1

@@ -1,4 +1,4 @@
-"""Magnitude pruning by exact count, and the ratios that share a network out."""
+"""Pruning by exact count, and the ratios that share a network out."""
 
 from collections.abc import Callable, Sequence
 
@@ -16,8 +16,8 @@ def pruned_count(candidates: int, ratio: float) -> int:
     return max(0, min(round(candidates * ratio), candidates - 1))
 
 
-def smallest(weight: Tensor, candidates: Tensor, count: int) -> Tensor:
-    """A CPU mask of exactly `count` candidates, those of least magnitude.
+def smallest(weight: Tensor, candidates: Tensor, count: int, signed: bool = False) -> Tensor:
+    """A CPU mask of exactly `count` candidates: those of least magnitude, or if `signed` the lowest.
 
     Ties go by position in the logical order, so every rank, device and memory format agrees.
     """
@@ -27,17 +27,21 @@ def smallest(weight: Tensor, candidates: Tensor, count: int) -> Tensor:
     # By blocks of rows, so that the candidates' magnitudes are the only copy of a large layer.
     rows = max(1, _BLOCK // weight[0].numel())
     blocks = list(zip(weight.split(rows), candidates.split(rows), chosen.split(rows), strict=True))
-    ranked = np.empty(int(candidates.count_nonzero()), _magnitudes(weight[:1]).dtype)
+    ranked = np.empty(int(candidates.count_nonzero()), _values(weight[:1], signed).dtype)
     filled = 0
     for values, eligible, _ in blocks:
-        part = np.compress(eligible.numpy().reshape(-1), _magnitudes(values))
+        part = np.compress(eligible.numpy().reshape(-1), _values(values, signed))
         ranked[filled : filled + len(part)] = part
         filled += len(part)
     ranked.partition(count - 1)
     threshold = ranked[count - 1]
     ties = count - np.count_nonzero(ranked[:count] < threshold)
     for values, eligible, marks in blocks:
-        magnitude, allowed, flat = _magnitudes(values), eligible.numpy().reshape(-1), marks.view(-1).numpy()
+        magnitude, allowed, flat = (
+            _values(values, signed),
+            eligible.numpy().reshape(-1),
+            marks.view(-1).numpy(),
+        )
         flat[:] = allowed & (magnitude < threshold)
         tied = np.flatnonzero(allowed & (magnitude == threshold))[:ties]
         flat[tied] = True
@@ -45,9 +49,10 @@ def smallest(weight: Tensor, candidates: Tensor, count: int) -> Tensor:
     return chosen
 
 
-def _magnitudes(values: Tensor) -> np.ndarray:
+def _values(values: Tensor, signed: bool) -> np.ndarray:
     wide = torch.promote_types(values.dtype, torch.float32)
-    return values.detach().to("cpu", wide).abs().contiguous().numpy().reshape(-1)
+    values = values.detach().to("cpu", wide)
+    return (values if signed else values.abs()).contiguous().numpy().reshape(-1)
 
 
 def task_ratios(setting: float | Sequence[float] | None, tasks: int, reserve: int) -> list[float]:

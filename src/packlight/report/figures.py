@@ -1,5 +1,6 @@
 """Figures of runs, for the report, notebooks and docs."""
 
+import io
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -133,6 +134,24 @@ def accuracy_figure(runs: Sequence[Run]) -> Figure:
     return figure
 
 
+def training_figure(run: Run) -> Figure:
+    """The training loss and each group's rate at the end of each epoch, with a line a task."""
+    curves = run.curves().set_index("step")
+    rates = curves.filter(regex="^lr(_|$)").loc[:, lambda table: table.any()]
+    if "lr_head" in curves and "train_task" not in curves:  # The head is held, so `lr` trains nothing.
+        rates = rates.drop(columns="lr", errors="ignore")
+    figure, (loss, rate) = _panels(2, 4.5, 3.4, sharey=False)
+    tasks = curves["task"] if curves["task"].nunique() <= _MOST_LINES else np.zeros(len(curves))
+    for _, rows in curves.groupby(tasks, sort=False):
+        loss.plot(rows["train_loss"], marker=".", color="0.3")
+        rate.set_prop_cycle(None)  # Each group keeps its colour.
+        rate.plot(rows[rates.columns], marker=".")
+    loss.set(xlabel="step", ylabel="training loss")
+    rate.set(xlabel="step", ylabel="learning rate", yscale="log" if len(rates.columns) else "linear")
+    _legend(figure, rate.lines[: len(rates.columns)], [name.removeprefix("lr_") for name in rates])
+    return figure
+
+
 def confusion_figure(run: Run, task: str, split: str = "val") -> Figure:
     """The share of each of a task's labels that got each prediction."""
     return matrix_figure(run.confusion(task, split))
@@ -230,9 +249,17 @@ def ratio_figure(runs: Sequence[Run]) -> Figure:
     return figure
 
 
-def _panels(count: int, width: float, height: float) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(count * width, height), layout="constrained")
-    panels = list(figure.subplots(ncols=count, sharey=True, squeeze=False)[0])
+class _Shown(Figure):
+    """A notebook shows a plain figure only once pyplot has been used."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(content := io.BytesIO(), format="png")
+        return content.getvalue()
+
+
+def _panels(count: int, width: float, height: float, sharey: bool = True) -> tuple[Figure, list[Axes]]:
+    figure = _Shown(figsize=(count * width, height), layout="constrained")
+    panels = list(figure.subplots(ncols=count, sharey=sharey, squeeze=False)[0])
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)
     return figure, panels

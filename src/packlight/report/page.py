@@ -10,7 +10,7 @@ import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
-from packlight.report import by_class, figures, tables
+from packlight.report import by_class, figures, paper, tables
 from packlight.report.cells import cells
 from packlight.report.runs import Run
 from packlight.report.text import printable
@@ -34,7 +34,7 @@ def render_template(name: str, **values: Any) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals.update(cells=cells, tables=tables, figures=figures, by_class=by_class)
+    environment.globals.update(cells=cells, tables=tables, figures=figures, by_class=by_class, paper=paper)
     environment.filters.update(printable=printable, svg_uri=_svg_uri)
     return environment.get_template(name).render(values)
 

@@ -1,8 +1,9 @@
 """Runs read back from their folders, and grouped by what they share but the seed."""
 
 import csv
+import json
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -50,6 +51,23 @@ class Run:
         return "unfinished: " + (
             f"{epochs['done']} of {epochs['planned']} epochs" if epochs else "no epoch yet"
         )
+
+    @property
+    def network(self) -> str:
+        """In words: the backbone, and what the tasks learn on it."""
+        tasks = self.results.get("plan", {}).get("tasks", {}).values()
+        adapters = {
+            task["adapter"] + (f" of rank {task['rank']}" if "rank" in task else "") for task in tasks
+        }
+        kinds = " and ".join(sorted(adapters - {"none"}))
+        backbone = self.results.get("backbone", "") + ", as a base" * bool(self.results.get("base"))
+        return backbone + (f", with the adapter {kinds}" if kinds else "")
+
+    @property
+    def validated_on(self) -> str:
+        """What served as the validation split, such as `test` or held-out training images."""
+        origins = {task.get("evaluated_on") for task in self.tasks.values() if not task.get("recorded")}
+        return ", ".join(sorted(filter(None, origins))) or "val"
 
     def scores(self, split: str = "val") -> dict[str, dict[str, Any]]:
         """The results of each task, from `fit` for "val" and from `packlight test` for "test"."""
@@ -105,8 +123,21 @@ def told_apart(runs: Iterable[Run]) -> list[Run]:
 
 
 def _labelled(runs: Sequence[Run]) -> list[Run]:
-    labels = grouping.labels([run.settings for run in runs])
+    """A method of a study has the name that it was given there, if that stands for one group of like runs."""
+    pairs = list(zip(grouping.labels([run.settings for run in runs]), map(_name_in_study, runs), strict=True))
+    uses = Counter(one for pair in set(pairs) for one in enumerate(pair))
+    labels = [
+        name if name and uses[0, label] == uses[1, name] == 1 and name not in dict(pairs) else label
+        for label, name in pairs
+    ]
     return [replace(run, label=label) for run, label in zip(runs, labels, strict=True)]
+
+
+def _name_in_study(run: Run) -> str | None:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        if json.loads((run.folder.parent.parent / run_files.STUDY).read_bytes())["kind"] == "methods":
+            return run.folder.parent.name
+    return None
 
 
 def by_label(runs: Iterable[Run]) -> dict[str, list[Run]]:

@@ -35,6 +35,18 @@ def methods_table(runs: Sequence[Run]) -> pd.DataFrame:
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("method")
 
 
+def paper_table(runs: Sequence[Run]) -> pd.DataFrame:
+    """Methods by tasks, over finished runs. Columns are ("top1", TASK), ("spread", TASK) and ("all", ...)."""
+    top1 = _stacked(told_apart(runs), ["top1", "label"]).groupby(["label", "task"], sort=False)["top1"]
+    totals = methods_table(runs).query("runs > 0")[
+        ["top1", "spread", "backward_transfer", "stored_bytes", "runs"]
+    ]
+    tasks = list(dict.fromkeys(task for run in runs if run.finished for task in run.tasks))
+    by_task = {"top1": top1.mean(), "spread": top1.std()}
+    parts = {kind: own.unstack().reindex(index=totals.index, columns=tasks) for kind, own in by_task.items()}
+    return pd.concat({**parts, "all": totals}, axis="columns")
+
+
 def _test_scores(runs: Sequence[Run]) -> list[float]:
     """Each run's mean, if all were tested on the same tasks and on as many images of the same split."""
     tests = [run.test_results for run in runs if run.test_results]
@@ -51,6 +63,8 @@ def tasks_table(run: Run) -> pd.DataFrame:
     weights = ["prune_ratio", "weights_owned", "weights_masked"]
     columns = ["top1", "top1_without_task", "top5", *MOMENTS[:2], *weights, "samples", "evaluated_on"]
     table = pd.DataFrame(list(run.tasks.values()), list(run.tasks), columns).rename_axis("task")
+    if run.results.get("base"):  # Then no task owns any.
+        table["weights_owned"] = None
     table["note"] = ["recorded earlier" if task.get("recorded") else None for task in run.tasks.values()]
     return table.dropna(axis="columns", how="all")
 

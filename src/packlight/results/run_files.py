@@ -17,6 +17,7 @@ JOURNAL = "journal"
 METRICS = "metrics.csv"
 PACK = "pack.safetensors"
 RESULTS = "results.json"
+STUDY = "study.json"  # In the folder that holds VARIANT/SEED for each run of a study.
 EVALUATION_RESULTS = {"val": "results-validate.json", "test": "results-test.json"}
 
 
@@ -45,10 +46,10 @@ def write_metrics(path: Path, rows: list[dict[str, Any]]) -> None:
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
     writer.writeheader()
-    writer.writerows({key: _as_text(value) for key, value in row.items()} for row in rows)
+    writer.writerows({key: as_cell(value) for key, value in row.items()} for row in rows)
     write_atomically(path, text.getvalue())
 
 
-def _as_text(value: Any) -> Any:
+def as_cell(value: Any) -> Any:
     """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
     return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r'")) else value

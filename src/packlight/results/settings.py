@@ -12,8 +12,27 @@ DATA_FACTS = (SOURCES, FINGERPRINTS, "_classes", "_preparation")
 HAS_CONFIG = "_has config"  # Whether the settings of the data, and those of the trainer, were recorded.
 UNDESCRIBED = "_undescribed"  # The name of a run whose files say too little to compare it with any other.
 
-PRUNING = ("prune_ratio", "prune_steps", "accuracy_budget", "reserve", "retrain_lr", "retrain_schedule")
-PACKNET_ONLY = (*PRUNING, "norm", "adapter", "rank", "lowrank_lr", "masks", "mask_lr", "teachers", "update")
+PRUNING = (
+    "prune_ratio",
+    "prune_steps",
+    "prune_by",
+    "accuracy_budget",
+    "reserve",
+    "retrain_lr",
+    "retrain_schedule",
+)
+PACKNET_ONLY = (
+    *PRUNING,
+    "norm",
+    "adapter",
+    "rank",
+    "lowrank_lr",
+    "masks",
+    "mask_lr",
+    "teachers",
+    "update",
+    "pretrained_task",
+)
 _BASELINES = {"ClassifierOnly", "IndividualNetworks", "JointTraining", "LwF", "FineTune"}
 _BUILT_IN = {"PackNetTask", "Classifier", "VIDStudent", "BNReference", *_BASELINES}
 
@@ -94,6 +113,8 @@ def _plain(key: str, value: Any) -> Any:
     """One form for the ways to write the same value."""
     if key in ("overrides", "teachers", "pairs", "tasks") and isinstance(value, list):
         value = [_without_defaults(entry) if isinstance(entry, dict) else entry for entry in value]
+    if (key, value) == ("prune_by", "magnitude"):  # As in runs from before the setting.
+        return None
     return (value or None) if key in ("overrides", "teachers", "backbone_args", "optimizer_args") else value
 
 

@@ -95,17 +95,21 @@ class Config:
             data["root"] = str(user_path(data["root"] or "."))
         if arguments.get("pack"):
             arguments["pack"] = str(user_path(arguments["pack"]))
+        if (first := arguments.get("pretrained_task")) and first.get("images"):
+            first["images"] = str(user_path(first["images"]))
         for taught in (arguments, *(arguments.get("teachers") or [])):
             if "teacher" in taught and not has_object(taught["teacher"]) and names_a_pack(taught["teacher"]):
                 taught["teacher"] = str(user_path(taught["teacher"]))
         return config
 
-    def require_plain(self, user: str) -> None:
-        """Refuse what another process could not take from a config file."""
+    def require_plain(self, user: str, in_this_process: bool = False) -> None:
+        """Refuse what a config file cannot hold. Only this process can import a class from its `__main__`."""
         path = import_path(self.method)
         require(
-            not has_object(self.as_dict()) and not path.startswith("__main__.") and "<" not in path,
-            f"{user} run in other processes, which cannot take Python objects. Give paths and import paths.",
+            not has_object(self.as_dict())
+            and (in_this_process or not path.startswith("__main__."))
+            and "<" not in path,
+            f"{user} read settings from files, which cannot hold Python objects. Give import paths.",
         )
 
     def build_data(self) -> TaskData:

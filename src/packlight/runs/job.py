@@ -26,11 +26,15 @@ class Fit:
     folder: Path
     config: Path
 
+    @property
+    def checkpoint(self) -> Path | None:
+        """What it goes on from, if it has begun."""
+        return self.folder / run_files.LAST_CHECKPOINT if run_files.has_trained(self.folder) else None
+
     def command(self) -> list[str]:
         """The command that starts it, or that resumes it."""
         args = ["fit", "--config", self.config, "--out", self.folder]
-        if run_files.has_trained(self.folder):
-            args += ["--ckpt_path", self.folder / run_files.LAST_CHECKPOINT]
+        args += ["--ckpt_path", self.checkpoint] if self.checkpoint else []
         return [sys.executable, "-m", "packlight", *map(str, args)]
 
 

@@ -7,8 +7,12 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import redirect_stdout
 from itertools import chain
 from typing import Any
+
+import torch
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from packlight.errors import PacklightError, listing, require
 from packlight.files import user_path, write_atomically
@@ -22,7 +26,7 @@ from packlight.runs.messages import on_ctrl_c, output, quiet_lightning
 from packlight.runs.migration import RECORD_VERSION, study_settings
 from packlight.runs.placement import Placement
 from packlight.runs.reports import write_report
-from packlight.runs.run import Run
+from packlight.runs.run import Run, execute
 from packlight.runs.run_folder import read_record, require_same_settings
 from packlight.runs.settings import FOLDER, Setting, flattened, model_and_data
 from packlight.runs.values import plain
@@ -70,7 +74,7 @@ class Study:
             ("keep-first", "order", keep_first),
         ):
             require(not given or kind == its_kind, f"--{flag} is for `study {its_kind}`.")
-        self._shared, self._unfinished = flattened(settings), list[str]()
+        self._kind, self._shared, self._unfinished = kind, flattened(settings), list[str]()
         if kind == "methods":
             self._variants = _methods(methods or list(METHODS))
         elif kind == "ratio":
@@ -84,8 +88,9 @@ class Study:
         """Finish every run and write the report. A run that does not finish is an error, after the report."""
         require(seeds, "a study needs a seed or more.")
         configs = {name: Config([*self._shared, *own.items()]) for name, own in self._variants.items()}
+        apart = bool(placement) or any(map(_needs_processes, configs.values()))
         for config in configs.values():
-            config.require_plain("a study's fits")
+            config.require_plain("a study's fits", in_this_process=not apart)
         if placement:
             placement.check_folder(self._folder)
             first = [*self._shared, *next(iter(self._variants.values())).items(), (FOLDER, self._folder)]
@@ -99,7 +104,7 @@ class Study:
                 trainer = next(iter(configs.values())).as_dict()["trainer"]
                 self._side_by_side(waiting, placement, placement.slots(len(fits), trainer))
             else:
-                self._in_sequence(waiting)
+                self._in_sequence(waiting, apart)
         runs = load_runs(self._folder)
         output.info("%s", write_report(runs, self._folder / "report.html"))
         require(
@@ -109,13 +114,14 @@ class Study:
 
     def _keep_settings(self) -> None:
         """Once a run has trained, the folder keeps to its settings. The trainer's may change."""
-        path, binding = self._folder / "study.json", model_and_data(self._shared)
+        path, binding = self._folder / run_files.STUDY, model_and_data(self._shared)
         if path.exists() and self._has_trained():
             variant = next(iter(self._variants.values())).items()
             configs = (Config([*one, *variant]) for one in (study_settings(read_record(path)), binding))
             old, new = (dict(model_and_data([("config", config.as_dict())])) for config in configs)
             require_same_settings(self._folder, old, new)
-        write_atomically(path, json.dumps({"format_version": RECORD_VERSION, "settings": plain(binding)}))
+        record = {"format_version": RECORD_VERSION, "kind": self._kind, "settings": plain(binding)}
+        write_atomically(path, json.dumps(record))
 
     def _has_trained(self) -> bool:
         return any(self._folder.glob(f"*/*/{run_files.RESULTS}"))
@@ -125,10 +131,10 @@ class Study:
         write_atomically(file, dump_yaml({**config.as_dict(), "seed_everything": int(seed)}))
         return Fit(name, self._folder / name, file)
 
-    def _in_sequence(self, fits: list[Fit]) -> None:
+    def _in_sequence(self, fits: list[Fit], apart: bool) -> None:
         for fit in fits:
             log.info("Study: %s", fit.name)
-            status = launch(fit.command())
+            status = launch(fit.command()) if apart else fit_here(fit)
             if status == 130:
                 raise KeyboardInterrupt
             if status and not self._has_trained():
@@ -155,7 +161,7 @@ def _methods(given: Sequence[str | type]) -> Variants:
     variants: Variants = {}
     for one in given:
         own = METHODS[one] if isinstance(one, str) and one in METHODS else {"model": method_class(one)}
-        name = own["model"].__name__ if isinstance(own["model"], type) else str(one)
+        name = one.__name__ if isinstance(one, type) else one.replace(":", ".")
         require(variants.setdefault(name, own) == own, f"two methods are called {name}. Rename one.")
     return variants
 
@@ -179,6 +185,31 @@ def _is_finished(fit: Fit) -> bool:
     return (fit.folder / run_files.RESULTS).exists() and load_run(fit.folder).finished
 
 
+def _needs_processes(config: Config) -> bool:
+    """Several ranks start by repeating a command. Loggers and compilers keep state for a process's life."""
+    trainer = config.trainer
+    devices = torch.cuda.device_count() if trainer.devices == "auto" else trainer.devices
+    is_one_rank = str(devices) in ("0", "1") and trainer.num_nodes == 1 and trainer.strategy == "auto"
+    return not is_one_rank or bool(
+        trainer.logger or config.model.get("compile") or config.model.get("cuda_graphs")
+    )
+
+
+def fit_here(fit: Fit) -> int:
+    """Run a fit in this process, which spares it the imports. Returns the status that its command would."""
+    try:
+        with redirect_stdout(sys.stderr):
+            execute("fit", [("config", fit.config), (FOLDER, fit.folder), ("ckpt_path", fit.checkpoint)])
+    except SIGTERMException:  # Lightning would exit with status 0.
+        sys.exit(143)
+    except Exception as error:  # It may be a user's method, and the other runs are still worth having.
+        log.error("%s failed: %s", fit.name, error, exc_info=not isinstance(error, PacklightError))
+        return 1
+    finally:
+        gc.collect()  # A run is a cycle of references, which holds its networks and images.
+    return 0
+
+
 def launch(command: list[str]) -> int:
-    """A process for each fit, because DDP starts its other ranks by repeating the command."""
+    """Run a fit in a process of its own."""
     return subprocess.run(command, stdout=sys.__stderr__, check=False).returncode

@@ -120,9 +120,10 @@ class Assembly(Method):
         if plan.method != type(self).__name__:
             raise mismatch("class_path", plan.method, type(self).__name__)
         earlier = {k: v for k, v in stored.arguments.items() if k in self.hparams and k not in _NEVER_STORED}
-        optimizers: list[Any] = [{"optimizer": phase.optimizer} for phase in plan.phases]
-        optimizers += [{key: earlier.get(key) for key in ("optimizer", "overrides")}]
-        check_stored_code(optimizers, given, self.hparams.get("allow_import"))
+        named: list[Any] = [{"optimizer": phase.optimizer} for phase in plan.phases]
+        named += [{key: earlier.get(key) for key in ("optimizer", "overrides")}]
+        named += [{"prune_by": one} for one in (plan.prune_by, earlier.get("prune_by"))]
+        check_stored_code(named, given, self.hparams.get("allow_import"))
         if not plan.phases:  # An early checkpoint of a method that is not packlight's own has none.
             plan = replace(plan, phases=self._planned(tasks, False).phases)
         if all(key in given and given[key] == value for key, value in earlier.items()):

@@ -78,7 +78,7 @@ class TaskModule(Saving):
             backbone: A built-in name, a timm name, or the import path of a function that returns a network.
                 From Python, also an nn.Module. Null is DINOv2-S for tasks that are given as paths, the
                 backbone of the pack that is added to, or else convnet.
-            backbone_args: Keyword arguments for the backbone. For timm's, `stages` lists the stages whose maps
+            backbone_args: Keyword arguments for the backbone. For timm's, `stages` lists those whose maps
                 the head gets too.
             pretrained: Start from the backbone's published weights. Null does so for a timm name with a tag,
                 such as resnet18.a1_in1k.

@@ -58,6 +58,8 @@ def _is_harmless(key: str, text: str, is_free_form: bool) -> bool:
         return bool(re.fullmatch(r"[\w.+-]*", text))
     if key == "optimizer":
         return bool(re.fullmatch(r"(torch\.optim\.)?\w+", text))
+    if key == "prune_by":
+        return bool(re.fullmatch(r"\w+", text))
     if key == "teacher" and (text == SELF or names_a_pack(text)):
         return True
     if key in ("backbone", "teacher"):

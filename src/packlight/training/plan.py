@@ -63,6 +63,8 @@ class Plan:
     frozen_statistics: bool = False
     norm: str | None = None
     prune_steps: int | None = None
+    prune_by: str | None = None
+    pretrained_task: dict[str, Any] | None = None  # Its name, `prune_ratio` and any folder of `images`.
     accuracy_budget: float | None = None
     update: list[str] = field(default_factory=list)
     probe_step: float | None = None  # A base whose gains cannot stand a step of this size is sensitive.

@@ -34,11 +34,7 @@ def _input(task: TaskPlan) -> str:
 
 
 def _phase(phase: Phase, plan: Plan) -> str:
-    is_held = (
-        phase.group == "head"
-        and BackboneSpec(**plan.backbone).stages
-        and plan.tasks[phase.tasks[0]].fits_head
-    )
+    is_held = phase.group == "head" and plan.base and BackboneSpec(**plan.backbone).stages
     main = "fitted" if is_held else f"{phase.optimizer.rpartition('.')[2]} {phase.lr:g}"
     adam = [f"{name} {ADAM.rpartition('.')[2]} {rate:g}" for name, rate in phase.adam_rates.items()]
     pruning = f"prune {phase.prune:.0%}, " if phase.prune else ""

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from packlight.errors import listing, require
+from packlight.packnet.criteria import MAGNITUDE
 from packlight.packnet.ownership import MAX_TASKS, prunable_weights
 from packlight.training.adapter_choice import chosen_adapter
 from packlight.training.arguments import Arguments
@@ -101,6 +102,7 @@ class PackNetSettings(SequenceSettings):
     adapter_lr: float | None
     prune_ratio: float | list[float] | None
     prune_steps: int
+    prune_by: str
     accuracy_budget: float | None
     reserve: int
     retrain_lr: float | list[float] | None
@@ -108,6 +110,7 @@ class PackNetSettings(SequenceSettings):
     teachers: dict[str, DistillationSettings]
     allow_import: bool
     update: list[str]
+    pretrained_task: dict[str, Any] | None = None  # As the plan has it.
 
     @property
     def adds_to_pack(self) -> bool:
@@ -134,6 +137,10 @@ def resolve_sequence(
     """`prunes` says that the user has asked for pruning, which rules out a base."""
     base, reason = _has_base(given, origin, prunes)
     stages = (origin.spec if origin else backbone_of(given)).stages
+    require(
+        not (base and stages) or given.fit_heads is not False,
+        "on a base with stages, every head is fitted. Leave fit_heads out.",
+    )
     defaults = (ON_STAGES if stages else ON_A_BASE) if base else WITHOUT_A_BASE
     common = (
         _as_in_pack(given, origin, context, defaults)
@@ -159,6 +166,7 @@ def resolve_sequence(
 def resolve_packnet(given: Arguments, origin: Origin | None, context: Context) -> PackNetSettings:
     budget = given.accuracy_budget
     prunes = given.prune_ratio is not None or budget is not None or given.prune_steps > 1
+    prunes |= given.prune_by != MAGNITUDE
     common, update = resolve_sequence(given, origin, context, prunes), list(given.update or [])
     require(
         common.base or len(common.tasks) <= MAX_TASKS,
@@ -189,7 +197,13 @@ def resolve_packnet(given: Arguments, origin: Origin | None, context: Context) -
         teachers=settings_by_task(given.teachers, common.tasks),
         update=update,
         **given.picked(
-            "prune_steps", "accuracy_budget", "reserve", "retrain_lr", "retrain_schedule", "allow_import"
+            "prune_steps",
+            "prune_by",
+            "accuracy_budget",
+            "reserve",
+            "retrain_lr",
+            "retrain_schedule",
+            "allow_import",
         ),
     )
 
@@ -228,6 +242,6 @@ def _has_base(given: Arguments, origin: Origin | None, prunes: bool) -> tuple[bo
         base, reason = True, "it is pretrained"
     require(
         not (base and prunes),
-        "a base is never pruned: leave out prune_ratio, prune_steps and accuracy_budget.",
+        "a base is never pruned: leave out prune_ratio, prune_steps, prune_by and accuracy_budget.",
     )
     return base, reason

@@ -1,14 +1,17 @@
 """When a task is pruned and how far: at once, in steps, or within an accuracy budget."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
 
 from packlight.networks.state import assign, snapshot, state_of
 from packlight.pack.ledger import Ledger
+from packlight.packnet.criteria import ACTIVATION, MAGNITUDE, activation_scores, input_sizes, own_criterion
 from packlight.packnet.pruning import furthest_ratio, ratio_at_step, steps_due
 from packlight.results.record import Record
+from packlight.seeds import seeded_everywhere
 from packlight.training.callbacks.curves import log_by_task
 from packlight.training.part import Part
 from packlight.training.schedule import Phase, Progress
@@ -17,7 +20,8 @@ from packlight.training.schedule import Phase, Progress
 class Pruning(Part):
     """Prunes at the start of retraining, and with several `steps` again during its first half.
 
-    The steps are a function of the batch's number, so a resumed run needs no record of them.
+    The steps are a function of the batch's number, so a resumed run needs no record of them. `passes` runs
+    the backbone on some of a task's images.
     """
 
     def __init__(
@@ -31,9 +35,26 @@ class Pruning(Part):
         budget: float | None,
         top1: Callable[[str], float],
         recalibrate: Callable[[Phase], None],
+        criterion: str,
+        passes: Callable[[str], Iterable[object]],
     ) -> None:
         self._ledger, self._progress, self._record, self._owning = ledger, progress, record, owning
         self._steps, self._budget, self._top1, self._recalibrate = steps, budget, top1, recalibrate
+        self._criterion, self._passes = criterion, passes
+
+    def _scores(self, task: str) -> Callable[[str, Tensor], Tensor] | None:
+        """Rank 0's, because devices may round differently and all ranks must free the same weights."""
+        if self._criterion == MAGNITUDE:
+            return None
+        own = None if self._criterion == ACTIVATION else own_criterion(self._criterion)
+        sizes = {} if own else input_sizes(self._ledger.backbone, self._passes(task))
+
+        def scores(key: str, weight: Tensor) -> Tensor:
+            with seeded_everywhere(self._progress.next_epoch(), key):
+                found = own(weight).cpu() if own else activation_scores(weight, sizes.get(key))
+            return self.trainer.strategy.broadcast(found)
+
+        return scores
 
     def on_phase_end(self, _: Any, phase: Phase) -> None:
         if phase.name == "train" and phase.task in self._owning:
@@ -60,7 +81,7 @@ class Pruning(Part):
             self._prune_within_budget(phase, self._budget)
         elif phase.prune:
             ratio = ratio_at_step(phase.prune, step, self._steps)
-            self._ledger.prune(ratio)
+            self._ledger.prune(ratio, self._scores(phase.task))
             self._record.note(phase.task, prune_ratio=ratio)
         if step == self._steps:
             self._note_top1(phase.task, "after_pruning")
@@ -68,12 +89,13 @@ class Pruning(Part):
     def _prune_within_budget(self, phase: Phase, budget: float) -> None:
         results, ledger = self._record.tasks[phase.task], self._ledger
         state, owners = snapshot(state_of(ledger.backbone)), snapshot(ledger.owners)
+        scores = self._scores(phase.task)
 
         def prune(ratio: float) -> None:
             assign(ledger.backbone, state)
             ledger.owners = snapshot(owners)
             if ratio > results["prune_ratio"]:
-                ledger.prune(ratio)
+                ledger.prune(ratio, scores)
                 self._recalibrate(phase)  # Stale statistics would spend the budget.
 
         def is_affordable(ratio: float) -> bool:
