@@ -1,4 +1,4 @@
-"""How OpenMP's waiting changes the time of training steps: alone on the machine, and with two runs at once."""
+"""How OpenMP's waiting changes the speed of training: alone on the machine, and with two runs at once."""
 
 import os
 import subprocess
@@ -14,7 +14,7 @@ WAYS = {
     "passive": {"OMP_WAIT_POLICY": "passive"},
     "packlight's": {"GOMP_SPINCOUNT": SPINS},
 }
-_SECONDS = 4
+_SECONDS = 3
 
 
 def steps_a_second() -> float:

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from packlight.errors import listing, require
 from packlight.files import as_given, user_path
 from packlight.images.decoding import UnreadableImageError
-from packlight.images.listing import images_in
+from packlight.images.listing import composed, images_in
 from packlight.inference.answers import Asking
 from packlight.inference.labelling import Labeller
 from packlight.inference.pack import Pack, load_pack, open_pack
@@ -66,7 +66,7 @@ def labeller_for(pack: Pack, options: Namespace, top_k: int) -> Labeller:
 
 
 def asking_for(options: Namespace, top_k: int) -> Asking:
-    thresholds = dict(options.threshold)
+    thresholds = {composed(name): score for name, score in options.threshold}
     require(len(thresholds) == len(options.threshold), "--threshold names a class twice.")
     return Asking(top_k, KNOWN_RATE if options.known_rate is None else options.known_rate, thresholds)
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
-from PIL import ExifTags
+from PIL import ExifTags, Image
 
 from packlight.errors import PacklightError
 from packlight.images.decoding import Item, Region, UnreadableImageError, opened
@@ -49,7 +49,8 @@ def _aspect(item: Item) -> float | None:
     with suppress(UnreadableImageError), opened(item, follow_metadata=False) as (image, _):
         left, top, right, bottom = item.box if isinstance(item, Region) else (0, 0, *image.size)
         aspect = max(right - left, 1) / max(bottom - top, 1)
+        exif = Image.Image.getexif(image)  # A PNG's own method would decode it, to look behind its pixels.
         # Pillow gives a TIFF's size upright already.
-        turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation, 1) in range(5, 9)
+        turned = image.format != "TIFF" and exif.get(ExifTags.Base.Orientation, 1) in range(5, 9)
         return 1 / aspect if turned else aspect
     return None
