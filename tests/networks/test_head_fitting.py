@@ -47,7 +47,7 @@ def test_many_classes_are_told_apart_at_a_cost_that_grows_no_faster_than_they_do
 
 
 def test_further_rows_come_in_groups_and_leave_the_old_ones(monkeypatch):
-    monkeypatch.setattr("packlight.networks.head_fitting._MOST_REGRESSED", 4)
+    monkeypatch.setattr("packlight.networks.head_fitting.MOST_REGRESSED", 4)
     features, labels = clusters(13, 10)
     old = labels < 3
     head, means = fit_head(features[old], labels[old], 3), features.view(10, 13, -1).mean(0)

@@ -60,7 +60,7 @@ def test_objects_train_and_resume_and_are_asked_for_again(capsys):
     assert pack_bytes("run") == pack_bytes("whole")
     assert "Python objects" in refusal(capsys, "fit", "--config", "run/config.yaml", "--model", "PackNetTask")
     assert cli("report", "run", "whole") == 0
-    with pytest.raises(packlight.PacklightError, match="cannot take Python objects"):
+    with pytest.raises(packlight.PacklightError, match="cannot hold Python objects"):
         packlight.fit(task, jobs=2)
 
 
