@@ -24,7 +24,7 @@ _HOMES |= {"serve": "serving", "check": "checking"}
 _HOMES |= dict.fromkeys(["remove", "extract", "rename", "merge"], "edits")
 _HOMES |= dict.fromkeys(["calibrate", "add-class"], "amendments")
 # How long an idle thread spins before it sleeps. OpenMP's own 300,000 makes runs that share cores crawl.
-SPINS = "3000"
+SPINS = "500"
 _READING = {
     "layout": "classes, splits, splits_in_classes, inner_classes or file_names",
     "images": "only the images in this folder, or that match this pattern",
