@@ -72,7 +72,8 @@ class Preprocess:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Preprocess":
-        return cls(**fields | {key: tuple(own) for key, own in fields.items() if isinstance(own, list)})
+        tuples: dict[str, Any] = {key: tuple(own) for key, own in fields.items() if isinstance(own, list)}
+        return cls(**fields | tuples)
 
 
 class Standardise(nn.Module):
