@@ -34,9 +34,7 @@ def measure(pack: Pack, task: str, batches: Batches, labels: Tensor, device: tor
     """A task's statistics, from its training images."""
     reference, own = _features(pack, task, batches, device)
     head, contents = pack.task(task).head, pack.contents
-    is_calibrated = (
-        contents.base and contents.spec.stages and len(head["bias"]) <= MOST_REGRESSED
-    )  # By its fit.
+    is_calibrated = contents.base and contents.spec.stages and len(head["bias"]) <= MOST_REGRESSED
     temperature = 1.0 if is_calibrated else fit_temperature(reference, own, head, labels)
     return ClassStatistics.measure(reference, own, labels, temperature)
 
@@ -76,8 +74,11 @@ def with_classes(pack: Pack, task: str, images: dict[str, list[str]], device: to
 def _features(pack: Pack, task: str, batches: Batches, device: torch.device) -> tuple[Tensor, Tensor]:
     """The reference features and the task's own."""
     predictor, way = pack.for_task(task).predictor(device), pack.preprocess(task)
-    reference = torch.cat([predictor.features(batch).cpu() for batch in batches(way.square)]).float()
-    own = torch.cat([predictor.features(batch, task).cpu() for batch in batches(way)]).float()
+    views: Iterable[tuple[Tensor, Tensor]] = ((batch, batch) for batch in batches(way))
+    if way.shape:
+        views = zip(batches(way.square), batches(way), strict=True)
+    both = [(predictor.features(square).cpu(), predictor.features(own, task).cpu()) for square, own in views]
+    reference, own = (torch.cat(one).float() for one in zip(*both, strict=True))
     if not (reference.isfinite().all() and own.isfinite().all()):
         raise DivergedError(task)
     return reference, own

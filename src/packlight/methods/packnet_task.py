@@ -27,8 +27,7 @@ from packlight.training.callbacks.describing import ScoresWithoutTask
 from packlight.training.callbacks.packing import NormFreezing, Ownership
 from packlight.training.callbacks.teachers import Teachers, UnprunedNetwork
 from packlight.training.callbacks.updating import ScoresBeforeUpdate
-from packlight.training.defaults import ADAMW
-from packlight.training.plan import ADAM, Plan, TaskPlan, TeacherPlan
+from packlight.training.plan import Plan, TaskPlan, TeacherPlan
 from packlight.training.schedule import Phase
 from packlight.training.scoring import Network
 from packlight.training.sequence_settings import PackNetSettings, resolve_packnet
@@ -182,7 +181,7 @@ class PackNetTask(SequenceModule):
         if plan.base and self.spec.stages and not any(task.teacher for task in plan.tasks.values()):
             reason = "it trains only the head, and a head on several stages is fitted"
             unused |= dict.fromkeys(("optimizer", "optimizer_args"), reason)
-            if not any(phase.optimizer in (ADAM, ADAMW) for phase in plan.phases):
+            if not any(phase.uses_adam for phase in plan.phases):
                 unused["lr"] = reason
         if "mask" not in trained:
             unused["mask_lr"] = "no task learns a mask"

@@ -160,14 +160,17 @@ def sized(spec: BackboneSpec, image_size: int, pretrained: bool = False) -> Back
     if builtin := builtin_factory(spec.name):
         fixed = "img_size" in inspect.signature(builtin).parameters
     else:
-        fixed = spec.family == "timm" and _published_config(spec).fixed_input_size
+        fixed = _is_fixed_timm(spec)
     return replace(spec, args={"img_size": image_size, **spec.args}) if fixed else spec
 
 
 def for_any_shape(spec: BackboneSpec) -> BackboneSpec:
     """`spec` with what a timm network of one fixed size needs to take others, by resampling its positions."""
-    fixed = spec.family == "timm" and _published_config(spec).fixed_input_size
-    return replace(spec, args={"dynamic_img_size": True, **spec.args}) if fixed else spec
+    return replace(spec, args={"dynamic_img_size": True, **spec.args}) if _is_fixed_timm(spec) else spec
+
+
+def _is_fixed_timm(spec: BackboneSpec) -> bool:
+    return spec.family == "timm" and _published_config(spec).fixed_input_size
 
 
 def build_network(spec: BackboneSpec, pretrained: bool = False, **timm_args: Any) -> nn.Module:

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 
 import pandas as pd
 
@@ -52,7 +51,7 @@ def as_latex(table: pd.DataFrame) -> str:
     header, rows = text_rows(table, plus_minus="\0")  # `printable` has left no such character in a name.
 
     def line(cells: list[str]) -> str:
-        escaped = (re.sub(r"(?s).", lambda found: _LATEX.get(found[0], found[0]), cell) for cell in cells)
+        escaped = (cell.translate(str.maketrans(_LATEX)) for cell in cells)
         return " & ".join(escaped).replace("\0", r" $\pm$ ") + r" \\"
 
     opening = rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}"

@@ -45,6 +45,11 @@ class Phase:
     def tasks(self) -> tuple[str, ...]:
         return self.together or (self.task,)
 
+    @property
+    def uses_adam(self) -> bool:
+        """Whether `lr` is a rate for Adam, like those in `adam_rates`."""
+        return self.optimizer in ("torch.optim.Adam", "torch.optim.AdamW")
+
     def batches_per_epoch(self, per_pass: int, per_step: int) -> int:
         return max(self.epoch_steps * per_step, per_pass if self.whole_passes else 0)
 

@@ -85,7 +85,7 @@ class SequenceSettings(Settings):
 
         On a base they do nearly all the learning, so they follow `lr`, where that is a rate for Adam too.
         """
-        is_paced = self.base and phase.optimizer in ("torch.optim.Adam", "torch.optim.AdamW")
+        is_paced = self.base and phase.uses_adam
         pace = phase.lr / self.defaults.lr if is_paced else 1
         return replace(
             phase, adam_rates={name: rate * pace for name, rate in rates.items() if rate is not None}
