@@ -1,7 +1,7 @@
 """Writes the tasks of domains.py as OUT/TASK/{train,spare,test}/CLASS, from public repositories.
 
-Clone those that SETS names into one folder, each as OWNER+NAME. The images stay under their makers' terms,
-and docs/measurements.md credits them.
+Clone those that SETS and PHOTOS name into one folder, each as OWNER+NAME. The images stay under their
+makers' terms, and docs/measurements.md credits them.
 """
 
 import argparse
@@ -57,6 +57,7 @@ SETS = {
     "letters": ImageSet("brendenlake/omniglot", greek_letters, 5),
     "waste": ImageSet("congduytran12/Trash-Classification-", by_folder("dataset-resized/*/*.jpg"), 20),
 }
+PHOTOS = "EliSchwartz/imagenet-sample-images"
 NOT_TUNED_ON = ("letters", "waste")  # These need no spare split, so test gets all that is left.
 
 
@@ -74,11 +75,25 @@ def write_task(name: str, clones: Path, folder: Path) -> None:
             shutil.copy(path, folder / split / label)
 
 
+def write_photos(clones: Path, folder: Path) -> None:
+    """One photo of each ImageNet class: half to prune a published network with, and half to score it on."""
+    photos = sorted((clones / PHOTOS.replace("/", "+")).glob("n*.JPEG"))
+    if not photos:
+        raise SystemExit(f"{clones} has no clone of {PHOTOS}.")
+    for split, own in {"train": photos[::2], "test": photos[1::2]}.items():
+        (folder / split).mkdir(parents=True, exist_ok=True)
+        for photo in own:
+            shutil.copy(photo, folder / split)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("clones", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--tasks", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--tasks", nargs="+", choices=[*SETS, "photos"], default=[*SETS, "photos"])
     options = parser.parse_args()
     for task in options.tasks:
-        write_task(task, options.clones, options.out / task)
+        if task == "photos":
+            write_photos(options.clones, options.out / task)
+        else:
+            write_task(task, options.clones, options.out / task)

@@ -17,7 +17,8 @@ PAGE = Path(__file__).parent.parent / "docs/settings.md"
 WAYS = {
     "On a base with stages, as in the README": defaults.ON_STAGES,
     "On another base": defaults.ON_A_BASE,
-    "Shared out, from scratch": defaults.WITHOUT_A_BASE,
+    "Shared out, pretrained": defaults.SHARING_PRETRAINED,
+    "Shared out, from scratch or with `pretrained_head`": defaults.WITHOUT_A_BASE,
     "Student from scratch": defaults.STUDENT_FROM_SCRATCH,
 }
 BY_WAY = ("epochs", "retrain_epochs", "optimizer", "lr", "optimizer_args", "schedule", "label_smoothing")

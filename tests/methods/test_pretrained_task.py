@@ -1,5 +1,6 @@
 """A published network becomes the first task, and is pruned with unlabelled images alone."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 import timm
 import torch
 from support import (
+    ON_A_BASE,
     TASKS,
     TRUSTED_CKPT,
     TWO_RANKS,
@@ -18,6 +20,7 @@ from support import (
     pack_bytes,
     pack_of,
     probe,
+    published_net,
     refusal,
     results,
     tiny_vit,
@@ -25,9 +28,11 @@ from support import (
 )
 
 from packlight.networks.backbones import BackboneSpec
+from packlight.networks.classifier import Standardise, classifier
 from packlight.networks.published_head import published_classes
-from packlight.packnet import refitting
-from packlight.seeds import generator
+from packlight.networks.taps import tapped
+from packlight.packnet import recovering, refitting
+from packlight.seeds import generator, seeded
 
 
 @pytest.fixture
@@ -134,3 +139,64 @@ def test_what_cannot_be_is_refused(first, settings, cause, capsys):
 def test_imagenets_classes_have_their_names_each_once():
     classes = published_classes(BackboneSpec("resnet10t"), 32)
     assert (classes[1], classes[134], len(set(classes))) == ("goldfish", "crane (134)", 1000)
+
+
+def test_its_agreement_enters_no_mean(first):
+    found = results(fit("run", first))
+    assert found["mean_top1"] == pytest.approx(
+        (found["tasks"]["a"]["top1"] + found["tasks"]["b"]["top1"]) / 2
+    )
+
+
+def dense_and_pruned():
+    with seeded("dense"):
+        dense = classifier(
+            Standardise((0.5,) * 3, (0.25,) * 3), published_net(True)[:-1], torch.nn.Linear(16, 4)
+        )
+    pruned = copy.deepcopy(dense.eval())
+    kept = {one: one.abs() > one.abs().median() for one in pruned.parameters() if one.ndim == 4}
+    for weight, own in kept.items():
+        weight.data *= own
+    return dense, pruned, kept
+
+
+def test_recalibration_gives_each_layer_the_dense_ones_mean_and_variance():
+    (dense, pruned, _), images, names = dense_and_pruned(), probe(count=32), ["backbone.block3.norm"]
+
+    def moments(network):
+        with torch.no_grad(), tapped(network, names) as outputs:
+            network(images)
+        return torch.stack(torch.var_mean(outputs[names[0]], (0, 2, 3)))
+
+    assert not torch.allclose(moments(pruned), moments(dense), atol=0.01)
+    recovering.match_statistics(pruned, dense, images)
+    torch.testing.assert_close(moments(pruned), moments(dense), atol=1e-4, rtol=0.02)
+
+
+def test_teaching_brings_it_closer_on_other_images_and_moves_only_kept_weights():
+    (dense, pruned, kept), (unseen, *batches) = dense_and_pruned(), probe(count=400).split(4)
+    before = (pruned(unseen) - dense(unseen)).norm()
+    recovering.teach(pruned, dense, kept, batches, len(batches))
+    assert (pruned(unseen) - dense(unseen)).norm() < 0.95 * before
+    assert not any(weight[~own].any() for weight, own in kept.items())
+
+
+def planned(capsys, settings):
+    unset = dict.fromkeys(["model.epochs", "model.retrain_epochs", "data.batch_size"], ...)
+    assert cli(*fit_args("run", ON_A_BASE | unset | {"model.base": False} | settings), "--plan") == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_the_first_task_keeps_half_of_pretrained_weights_and_smaller_shares_move_faster(capsys):
+    plan = planned(capsys, {})
+    assert [phase["prune_ratio"] for phase in plan["phases"][1::2]] == pytest.approx([1 / 2, 2 / 3, 1 / 2])
+    rates = [phase["groups"]["weights"]["lr"] for phase in plan["phases"]]
+    shares = [1, 1 / 2, 1 / 2, 1 / 6, 1 / 3, 1 / 6]
+    assert rates == pytest.approx([0.004 / share**0.75 for share in shares], rel=0.05)
+    assert plan["norm"] == "per_task"
+    assert all(task["fits_head"] for task in plan["tasks"].values())
+
+
+def test_sgd_trains_everything(capsys):
+    phases = planned(capsys, {"model.optimizer": "SGD"})["phases"]
+    assert {name for phase in phases for name in phase["groups"]} == {"network"}

@@ -22,9 +22,10 @@ def blobs(counts, width, apart, seed=0):
     return (torch.randn(len(labels), width, generator=random) + apart * centres[labels]) * scales + 5, labels
 
 
+@pytest.mark.parametrize("width", [8, 30])
 @pytest.mark.parametrize("evened", [False, True])
-def test_outputs_and_left_out_outputs_are_those_of_scikit_learn(evened):
-    features, labels = blobs([14, 6, 4], 30, 0.5)
+def test_outputs_and_left_out_outputs_are_those_of_scikit_learn(evened, width):
+    features, labels = blobs([14, 6, 4], width, 0.5)
     ridge, points = (
         Ridge(features, labels, 3, evened),
         (features.double() / spreads(features.double())).numpy(),
@@ -33,7 +34,9 @@ def test_outputs_and_left_out_outputs_are_those_of_scikit_learn(evened):
     weights = (8 / labels.bincount()[labels]).double().numpy() if evened else np.ones(24)
 
     def oracle(rows):
-        return Oracle(ridge_head._RIDGE * points.var(0).sum()).fit(points[rows], targets[rows], weights[rows])
+        return Oracle(ridge_head.RIDGES[0] * points.var(0).sum()).fit(
+            points[rows], targets[rows], weights[rows]
+        )
 
     logits = F.linear(features, **ridge.head(Calibration(2.0, [0.0, 0.0, 0.0])))
     expected = torch.tensor(2 * oracle(slice(None)).predict(points)).float()
@@ -68,3 +71,12 @@ def test_a_class_of_one_image_gets_a_finite_head_and_no_shift(counts):
     ridge = Ridge(features, labels, len(counts), evened=True)
     assert ridge.calibration().shifts[-1] == 0
     assert torch.equal(F.linear(features, **ridge.head(ridge.calibration())).argmax(1), labels)
+
+
+def test_with_many_images_the_ridge_is_the_one_with_the_most_left_out_hits():
+    random = torch.Generator().manual_seed(0)
+    labels = torch.arange(1200) % 10
+    faint = torch.randn(10, 40, generator=random)[labels] + torch.randn(1200, 40, generator=random)
+    features = 0.05 * faint + torch.randn(1200, 3, generator=random) @ torch.randn(3, 40, generator=random)
+    assert Ridge(features, labels, 10, False).calibration().ridge < ridge_head.RIDGES[0]
+    assert Ridge(features[:900], labels[:900], 10, False).calibration().ridge == ridge_head.RIDGES[0]

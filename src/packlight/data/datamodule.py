@@ -97,7 +97,7 @@ class TaskData(LightningDataModule):
                 null, a published data set gets the crop of pretrained weights at their own size. Otherwise
                 null is image_size.
             keep_aspect: Take an image's central square, in place of squeezing all of it into one.
-            batch_size: The most images in a batch, on each device. Null is 64. On a base, a task trains
+            batch_size: The most images in a batch, on each device. Null is 64. If pretrained, a task trains
                 with a hundredth of its images in a batch, from 16 (8 with stages) to 64.
             augment: Any of crop (by up to an eighth), shift (a sixteenth), flip and resized_crop. Null is
                 crop, or shift on a base with stages, with flip only for the published sets of photos. From

@@ -31,9 +31,8 @@ class FineTune(SequenceModule):
     def complete_plan(self, plan: Plan, stored: Plan | None) -> Plan:
         settings, phases = self.settings, []
         for phase in plan.phases:
-            # The typical size of a weight differs tenfold between bases, so their rate is relative to it.
-            is_relative = settings.base and phase.optimizer == settings.defaults.optimizer
-            rates = {"gains": settings.norm_lr, "weights": ADAM_RATES["weights"] if is_relative else None}
+            weights = ADAM_RATES["weights"] if settings.has_relative_rate(phase) else None
+            rates = {"gains": settings.gains_rate(phase), "weights": weights}
             phases.append(
                 replace(phase, group="head")
                 if phase.name == "head"

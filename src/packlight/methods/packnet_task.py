@@ -78,7 +78,8 @@ class PackNetTask(SequenceModule):
         phases = [
             settings.with_adam_rates(
                 phase,
-                gains=None if settings.shares_norm(phase.task) else settings.norm_lr,
+                gains=None if settings.shares_norm(phase.task) else settings.gains_rate(phase),
+                **phase.adam_rates,
                 **{settings.adapter: settings.adapter_lr} if self._trains_adapter(phase.task) else {},
             )
             for phase in plan.phases
@@ -207,7 +208,8 @@ class PackNetTask(SequenceModule):
             frozen.update(map(id, prunable_weights(self.backbone).values()))
         if self.run_plan.tasks[phase.task].shares_norm:
             frozen.update(map(id, other_parameters(self.backbone)))
-        own = (parameter for name in phase.adam_rates for parameter in self.adapters[name].parameters())
+        trained = (adapter for name, adapter in self.adapters.items() if name in phase.adam_rates)
+        own = (parameter for adapter in trained for parameter in adapter.parameters())
         return [*(parameter for parameter in super().trainable(phase) if id(parameter) not in frozen), *own]
 
     def closed_weights(self) -> list[Tensor]:

@@ -1,6 +1,8 @@
 """A published network as a pack's first task, pruned without its training data. The run adds to that pack."""
 
+import copy
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -24,21 +26,24 @@ from packlight.pack.records import TaskRecord
 from packlight.packnet.criteria import activation_scores
 from packlight.packnet.ownership import prunable_weights
 from packlight.packnet.pruning import pruned_count, task_ratios
+from packlight.packnet.recovering import match_statistics, teach
 from packlight.packnet.refitting import input_grams, refitted
+from packlight.results.record import AGREEMENT
 from packlight.seeds import generator, seeded
 from packlight.training.arguments import Arguments
+from packlight.training.defaults import PRETRAINED_RATIO
 from packlight.training.origin import Origin
 from packlight.training.sequence_settings import PackNetSettings, resolve_packnet
 from packlight.training.settings import Context, resolve_settings
 
 log = logging.getLogger(__name__)
-_RATIO = 0.5  # Without labels, a network keeps its answers about this far.
 _FEWEST, _MOST, _SET_ASIDE = 16, 512, 4  # Images, of which every fourth is only scored.
+_MOST_REFITTED, _BATCH = 256, 4
 
 
 def with_pretrained_task(given: Arguments, context: Context) -> PackNetSettings:
     """The settings of a run that adds its tasks to the pack which `pruned_first_task` will make."""
-    task, ratio, later = given.pretrained_task, _RATIO, given.prune_ratio
+    task, ratio, later = given.pretrained_task, PRETRAINED_RATIO, given.prune_ratio
     require(task.name not in context.classes, f"pretrained_task and a task are both called {task.name!r}.")
     require(not given.base, "pretrained_task is pruned, and a base never is. Leave base out.")
     if later is not None:
@@ -52,7 +57,9 @@ def with_pretrained_task(given: Arguments, context: Context) -> PackNetSettings:
 
 def _origin(given: Arguments, context: Context, ratio: float) -> Origin:
     """All that planning needs to know of that pack, which is known before any pruning."""
-    published = resolve_settings(given, context)
+    published, native = (resolve_settings(given, one) for one in (context, replace(context, image_size=None)))
+    if native.backbone == published.backbone:  # It takes any size, so the first task can keep its own.
+        published = native
     with seeded("published"):
         weights = prunable_weights(build_backbone(published.backbone, published.preprocess.size).network)
     free = [pruned_count(weight.numel(), ratio) for weight in weights.values()]
@@ -77,13 +84,17 @@ def pruned_first_task(settings: PackNetSettings, data: TaskData, dtype: torch.dt
     assign(linear, head)
     network = classifier(Standardise(way.mean, way.std), built.network, linear).eval()
 
-    def answers(items: Sequence[Item]) -> Iterator[Tensor]:
-        return (network(batch).argmax(1) for batch in batches_of(items, way))
+    def batches(items: Sequence[Item]) -> Iterator[Tensor]:
+        return (few for batch in batches_of(items, way) for few in batch.split(_BATCH))
 
-    before, grams = torch.cat([*answers(scored)]), input_grams(built.network, answers(fitting))
-    ledger = Ledger(spec, built.network)
+    def answers(items: Sequence[Item]) -> Iterator[Tensor]:
+        return (network(batch).argmax(1) for batch in batches(items))
+
+    before = torch.cat([*answers(scored)])
+    grams = input_grams(built.network, answers(fitting[:_MOST_REFITTED]))
+    teacher, ledger = copy.deepcopy(network), Ledger(spec, built.network)
     ledger.open_task(inherit_state=False)
-    dense = {key: weight.clone() for key, weight in ledger.weights().items()}
+    dense = prunable_weights(teacher.get_submodule("backbone"))
     sizes = {key: gram.diagonal().sqrt() for key, gram in grams.items()}
     ledger.prune(ratio, lambda key, weight: activation_scores(weight, sizes.get(key)))
     first = next(iter(dense))  # It has few weights, and all else depends on them. It stays whole.
@@ -92,10 +103,14 @@ def pruned_first_task(settings: PackNetSettings, data: TaskData, dtype: torch.dt
         key: refitted(dense[key], ledger.owners[key] == ledger.current, gram) for key, gram in grams.items()
     }
     assign(built.network, refits | {first: dense[first]})
+    if ratio:
+        match_statistics(network, teacher, next(iter(batches_of(fitting, way))))
+        kept = {one: ledger.owners[key] == ledger.current for key, one in ledger.weights().items()}
+        teach(network, teacher, kept, batches(fitting), math.ceil(len(fitting) / _BATCH))
     results = {
         "top1": float((torch.cat([*answers(scored)]) == before).double().mean()),
         "samples": len(scored),
-        "evaluated_on": "agreement with the dense network" + ("" if folder else ", on the run's images"),
+        "evaluated_on": AGREEMENT + ("" if folder else ", on the run's images"),
         "prune_ratio": ratio,
         "pretrained": True,
     }

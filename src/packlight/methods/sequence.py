@@ -75,10 +75,12 @@ class SequenceModule(TaskModule):
         Args:
             retrain_epochs: The epochs of each task after its pruning. A task that is not pruned, as in a
                 baseline, adds them to epochs. Null is 4, or 0 on a base, or a third of steps.
-            retrain_lr: The learning rate at the start of retraining: one, or one a task. Null is half of lr.
+            retrain_lr: The learning rate at the start of retraining: one, or one a task. Null is half of lr,
+                or all of it on pretrained weights without pretrained_head.
             retrain_schedule: How that rate falls. Null is as schedule.
             prune_ratio: The fraction of a task's weights to free again: one for every task, the last too,
-                or one a task. 0 leaves a task unpruned. Null gives all tasks equal shares.
+                or one a task. 0 leaves a task unpruned. Null gives all tasks equal shares, but the first
+                keeps at least half of pretrained weights, unless it has pretrained_head.
             prune_steps: Reach that ratio in this many steps, over the first half of retraining.
             prune_by: Which weights go first: those of least magnitude, of least activation (magnitude times
                 the size of their input), or with the lowest scores from a function of a layer's weight, which
@@ -88,7 +90,8 @@ class SequenceModule(TaskModule):
             reserve: With equal shares, how many to keep free for tasks that are added later.
             norm: What becomes of BatchNorm, biases and all else that is not a prunable weight. frozen keeps
                 the first task's, as published. per_task keeps a copy for each task, and is more accurate.
-                Null is the setting of the pack that is added to, else per_task on a base, else frozen.
+                Null is the setting of the pack that is added to, else per_task on pretrained weights without
+                pretrained_head, else frozen.
             base: Keep the pretrained weights whole, as a base that all tasks share. With false the first
                 task takes them over and is pruned, as published. Null is true if pretrained, unless
                 pretrained_head is set, or PackNetTask is given a setting for pruning.
@@ -98,18 +101,20 @@ class SequenceModule(TaskModule):
             rank: The rank of lowrank. Null is the largest from 2 to 8 that keeps a task of 20 classes within
                 1% of the backbone.
             lowrank_lr: Adam's learning rate for the low-rank factors, relative to the size of each layer's
-                weights. Null is 0.04, or 0.06 with stages. On a base, this, mask_lr and norm_lr follow lr.
+                weights. Null is 0.04, or 0.06 with stages. On pretrained weights, this, mask_lr and norm_lr
+                follow lr.
             masks: Each task learns which of the base's or earlier tasks' weights to switch off, and then
                 needs no free weights. true is adapter mask, and false on a base is adapter gains. Without a
                 base, null is as in the pack that is added to.
             mask_lr: Adam's learning rate for the masks' scores, which start at 1 on average. Null is 0.02.
             norm_lr: Train gains, biases and the backbone's other tensors that are not prunable with Adam,
-                at this rate. Null is 0.003 on a base, or 0.0045 with stages. Elsewhere it leaves them to the
-                optimizer.
+                at this rate. Null is 0.003 on a base, or 0.0045 with stages. Shared out, it is 0.003 for
+                pretrained weights under AdamW, and else leaves them to the optimizer.
             fit_heads: Start each head as a logistic regression on the features, unless the backbone is still
-                random. On a base with stages, end it as a ridge regression. Null is true on a base.
-            frozen_statistics: Never update BatchNorm's running statistics, and train with them. Null is
-                true on a base.
+                random. On a base with stages, end it as a ridge regression. Null is true on pretrained
+                weights without pretrained_head.
+            frozen_statistics: Never update BatchNorm's running statistics, and train with them. Null is as
+                for fit_heads.
             teachers: Teachers for tasks, like {task: cars, teacher: cars.safetensors}. Later entries win.
             pretrained_head: The first task is the one that the pretrained network was trained on. It keeps
                 that network's head, and skips its training phase.
@@ -171,8 +176,8 @@ class SequenceModule(TaskModule):
             plan,
             base=settings.base,
             frozen_statistics=settings.frozen_statistics,
-            probed=list(ADAM_RATES) if settings.base else [],
-            probe_step=ADAM_RATES["gains"] if settings.base else None,
+            probed=list(ADAM_RATES) if settings.defaults.adapts else [],
+            probe_step=ADAM_RATES["gains"] if settings.defaults.adapts else None,
             tasks=tasks,
         )
 

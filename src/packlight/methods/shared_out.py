@@ -15,7 +15,7 @@ from packlight.packnet.criteria import MAGNITUDE
 from packlight.packnet.pruning import first_starved, task_ratios
 from packlight.training.callbacks.packing import GradientMasks
 from packlight.training.callbacks.pruning import Pruning
-from packlight.training.defaults import FROZEN_NORM_SCALE, PRETRAINED_SCALE
+from packlight.training.defaults import FROZEN_NORM_SCALE, PRETRAINED_RATIO, PRETRAINED_SCALE
 from packlight.training.plan import Plan
 from packlight.training.recipe import in_steps
 from packlight.training.schedule import Phase
@@ -23,27 +23,42 @@ from packlight.training.sequence_settings import PackNetSettings
 
 SHARING = "Its weights are pruned and shared out among the tasks"
 _IMAGES_TO_SCORE_BY = 256
+_LEAST_SHARE, _SHARE_POWER = 0.02, 0.75  # The power was chosen on `spare` splits.
 
 
-def plan(settings: PackNetSettings, free: list[int]) -> list[Phase]:
-    """Train, prune and retrain each task that finds weights. `free` counts those of each layer."""
-    ratios, phases = _ratios(settings, free) if free else {}, []
+def plan(settings: PackNetSettings, sizes: list[int]) -> list[Phase]:
+    """Train, prune and retrain each task that finds weights. `sizes` counts those of each layer."""
+    free = settings.origin.free if settings.origin and settings.adds_to_pack else sizes
+    ratios, phases, share = _ratios(settings, free) if sizes else {}, [], sum(free) / max(sum(sizes), 1)
     for task in settings.tasks:
         is_frozen = settings.shares_norm(task) or settings.frozen_statistics
         lr_scale = PRETRAINED_SCALE if settings.pretrained else FROZEN_NORM_SCALE if is_frozen else 1.0
         if task in ratios:
-            phases += _pruned_phases(settings, task, lr_scale, ratios[task])
+            train, retrain = _pruned_phases(settings, task, lr_scale, ratios[task])
+            phases += [
+                _on_share(settings, train, share),
+                _on_share(settings, retrain, share * (1 - ratios[task])),
+            ]
+            share *= ratios[task]
         else:
             phases.append(settings.whole_phase(task, lr_scale))
     return phases
 
 
+def _on_share(settings: PackNetSettings, phase: Phase, share: float) -> Phase:
+    """The smaller the share of all weights that a phase trains, the further each must move."""
+    if not settings.has_relative_rate(phase):
+        return phase
+    rate = settings.defaults.adam_rates["weights"] / max(share, _LEAST_SHARE) ** _SHARE_POWER
+    return replace(phase, group="head", adam_rates={"weights": float(f"{rate:.2g}")})
+
+
 def _ratios(settings: PackNetSettings, free: list[int]) -> dict[str, float]:
     tasks = settings.tasks
     ratios = task_ratios(settings.prune_ratio, len(tasks), settings.reserve)
-    starved = first_starved(
-        settings.origin.free if settings.origin and settings.adds_to_pack else free, ratios
-    )
+    if settings.prune_ratio is None and settings.defaults.adapts and not settings.adds_to_pack:
+        ratios[0] = min(ratios[0], PRETRAINED_RATIO)  # Its weights hold the pretraining, for all tasks.
+    starved = first_starved(free, ratios)
     if starved is not None and settings.adapter != "mask":
         raise PacklightError(
             f"no free weights are left for task {tasks[starved]!r}. Give the tasks before it a higher "
@@ -60,9 +75,9 @@ def _pruned_phases(settings: PackNetSettings, task: str, lr_scale: float, ratio:
         settings.tasks,
         task,
         "retrain",
-        lr_scale / 2,
+        lr_scale * settings.defaults.retrain_share,
         **settings.retraining(train),
-        lr=train.lr / 2 if settings.retrain_lr is None else settings.retrain_lr,
+        lr=train.lr * settings.defaults.retrain_share if settings.retrain_lr is None else settings.retrain_lr,
         schedule=settings.retrain_schedule or train.schedule,
         optimizer=train.optimizer,
         optimizer_args=train.optimizer_args,
@@ -88,7 +103,7 @@ def callbacks(module: SequenceModule, ledger: Ledger) -> list[Callback]:
         ledger,
         module.progress,
         module.record,
-        owning=owning,
+        pruned={phase.task for phase in plan.phases if phase.prune},
         steps=plan.prune_steps or 1,
         budget=plan.accuracy_budget,
         top1=module.scorer.top1,

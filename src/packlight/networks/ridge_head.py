@@ -13,7 +13,8 @@ from torch import Tensor
 from packlight.networks.head_fitting import spreads
 from packlight.networks.state import State
 
-_RIDGE = 0.3  # Times an image's mean squared length; chosen on held-out training images.
+RIDGES = (0.3, 0.1, 0.03, 0.01)  # Times an image's mean squared length. The first suits few images.
+_IMAGES_TO_CHOOSE = 1000  # With fewer, the choice among them would be chance.
 _USUAL_SCALE = 8.0  # Few or easy images would give an extreme one, so a prior draws it towards this.
 _STEPS = 50
 
@@ -23,6 +24,7 @@ class Calibration(NamedTuple):
 
     scale: float
     shifts: list[float]
+    ridge: float = RIDGES[0]
 
 
 class Ridge:
@@ -34,31 +36,50 @@ class Ridge:
         weights = 1 / self._counts[self._labels] if evened else features.new_ones(len(labels))
         self._weights = (weights / weights.mean())[:, None]
         self._centre, self._spreads = (self._weights * features).mean(0), spreads(features)
-        self._points = (features - self._centre) / self._spreads
+        self._points = self._weights.sqrt() * (features - self._centre) / self._spreads
         targets = F.one_hot(self._labels, classes).double()
         self._shares = (self._weights * targets).mean(0)
         self._targets = targets - self._shares
-        gram = self._points.T @ (self._weights * self._points)
-        gram.diagonal().add_((_RIDGE * self._points.var(0, correction=0).sum()).clamp(min=1e-12))
-        self._root = torch.linalg.cholesky(gram)
-        self._slopes = torch.cholesky_solve(self._points.T @ (self._weights * self._targets), self._root)
+        self._length = (features / self._spreads).var(0, correction=0).sum().clamp(min=1e-12)
+        # The points along their principal axes, from the smaller of their two Gram matrices.
+        is_wide = features.shape[1] > len(features)
+        narrow = self._points.T if is_wide else self._points
+        squares, axes = torch.linalg.eigh(narrow.T @ narrow)
+        self._squares = squares.clamp(min=0)
+        self._along = axes * self._squares.sqrt() if is_wide else self._points @ axes
+
+    def _fit(self, ridge: float) -> tuple[Tensor, Tensor]:
+        """What it misses of each image's target, and each image's leverage."""
+        shrunk, roots = self._along / (self._squares + ridge * self._length), self._weights.sqrt()
+        fitted = shrunk @ (self._along.T @ (roots * self._targets)) / roots
+        leverage = (shrunk * self._along).sum(1, keepdim=True) + self._weights / len(roots)
+        return self._targets - fitted, leverage
 
     def head(self, calibration: Calibration) -> State:
-        weight = calibration.scale * self._slopes.T / self._spreads
+        missed = self._weights.sqrt() * self._fit(calibration.ridge)[0]
+        slopes = missed.T @ self._points / (calibration.ridge * self._length)
+        weight = calibration.scale * slopes / self._spreads
         bias = calibration.scale * self._shares + torch.tensor(calibration.shifts) - weight @ self._centre
         return {"weight": weight.float().contiguous(), "bias": (bias - bias.mean()).float()}
 
-    def left_out(self) -> Tensor:
+    def left_out(self, ridge: float = RIDGES[0]) -> Tensor:
         """The outputs for each image, had the regression not seen it."""
-        whitened = torch.linalg.solve_triangular(self._root, self._points.T, upper=False)
-        leverage = self._weights * (whitened.square().sum(0)[:, None] + 1 / len(self._points))
-        missed = (self._targets - self._points @ self._slopes) / (1 - leverage).clamp(min=1e-9)
-        return self._shares + self._targets - missed
+        missed, leverage = self._fit(ridge)
+        return self._shares + self._targets - missed / (1 - leverage).clamp(min=1e-9)
+
+    def best_ridge(self) -> float:
+        """The largest of those with which most left-out images are right."""
+
+        def right(ridge: float) -> float:
+            return float(self._weights[self.left_out(ridge).argmax(1) == self._labels].sum())
+
+        return max(RIDGES, key=right) if len(self._labels) >= _IMAGES_TO_CHOOSE else RIDGES[0]
 
     @torch.enable_grad()
     def calibration(self) -> Calibration:
         """What makes the left-out outputs the best logits. Only an `evened` head gets shifts."""
-        outputs, judged = self.left_out(), self._counts > 1  # Left out, a class's only image has no class.
+        outputs = self.left_out(ridge := self.best_ridge())
+        judged = self._counts > 1  # Left out, a class's only image has no class.
         weights = judged.double()
         if self._evened and judged.any():  # Each class counts as their harmonic mean of images.
             weights /= self._counts.clamp(min=1) * (1 / self._counts[judged]).mean()
@@ -75,4 +96,4 @@ class Ridge:
             return loss.detach()
 
         solver.step(objective)
-        return Calibration(math.exp(log_scale.item()), shifts.tolist())
+        return Calibration(math.exp(log_scale.item()), shifts.tolist(), ridge)

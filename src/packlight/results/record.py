@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 RESULTS_VERSION = 2
+AGREEMENT = "agreement with the dense network"  # What stands in for accuracy without labels.
 _BY_TASK = ("tasks", "matrix", "confusion")
 # A task's scores when the pack must find it. They depend on the other tasks, so they are not stored with it.
 WITHOUT_TASK = ("top1_without_task", "samples_without_task", "mistaken_for")
@@ -106,7 +107,8 @@ def join_records(parts: list[dict[str, Any]]) -> dict[str, Any]:
 
 def accuracy_results(tasks: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """The part that the results of `fit`, `validate` and `test` share."""
-    scores = [task["top1"] for task in tasks.values() if task.get("top1") is not None]
+    labelled = (task for task in tasks.values() if not task.get("evaluated_on", "").startswith(AGREEMENT))
+    scores = [task["top1"] for task in labelled if task.get("top1") is not None]
     return {"format_version": RESULTS_VERSION, "tasks": tasks, "mean_top1": fmean(scores) if scores else None}
 
 

@@ -12,9 +12,10 @@ SGD_LR = 0.1
 # What SGD's rate is multiplied by: for pretrained weights, where frozen normalisation cannot rescale the
 # activations, and for a head that is fitted already.
 PRETRAINED_SCALE, FROZEN_NORM_SCALE, FITTED_HEAD_SCALE = 0.1, 0.2, 0.01
-# The rates of what Adam trains beside `optimizer`. Those of lowrank and of a baseline's weights are relative
-# to the size of the weights.
+# The rates of what Adam trains beside `optimizer`. Those of lowrank and of whole weights are relative to
+# the size of the weights.
 ADAM_RATES = {"gains": 0.003, "mask": 0.02, "lowrank": 0.04, "weights": 0.004}
+PRETRAINED_RATIO = 0.5  # A published network keeps its answers about this far without its training images.
 STUDENT_LR_WITHOUT_BATCHNORM = 0.002
 
 
@@ -32,6 +33,8 @@ class Defaults:
     schedule: Decay
     label_smoothing: float
     adam_rates: dict[str, float] = field(default_factory=ADAM_RATES.copy)
+    adapts: bool = False  # Whether tasks adapt trained features: from a fitted head, at measured rates.
+    retrain_share: float = 0.5  # Of `lr`.
     movement: str = "crop"  # The augmentation that moves an image.
     # For a task that has a teacher:
     same_class_losses: dict[str, float] = field(default_factory=lambda: {"vid": 10.0, "kd": 4.0})
@@ -62,7 +65,10 @@ ON_A_BASE = Defaults(
     optimizer_args={},
     schedule="one_cycle",
     label_smoothing=0.1,
+    adapts=True,
 )
+# The weights that a task keeps can do all its learning, so it is pruned early.
+SHARING_PRETRAINED = replace(ON_A_BASE, epochs=1, retrain_epochs=4, retrain_share=1.0)
 # A head on several stages starts closer. It sees small details, which a crop could cut off.
 ON_STAGES = replace(
     ON_A_BASE, least_batch=8, movement="shift", adam_rates=ADAM_RATES | {"gains": 0.0045, "lowrank": 0.06}

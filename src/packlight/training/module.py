@@ -82,23 +82,24 @@ class TaskModule(Saving):
                 the head gets too.
             pretrained: Start from the backbone's published weights. Null does so for a timm name with a tag,
                 such as resnet18.a1_in1k.
-            epochs: The passes over each task's training images. Null is 8, or 4 on a base, and more for a
-                task with so few images that those would be too few steps.
+            epochs: The passes over each task's training images. Null is 8, or 4 on a base, or 1 before
+                pruning pretrained weights, and more for a task with too few images for enough steps.
             steps: Train each task for about this many steps, in place of epochs.
             patience: End a phase, at its best weights, when top-1 on held-out training images has not risen
                 for this many epochs. Lopsided classes count equally in it.
-            optimizer: Any torch.optim class. Null is SGD, or AdamW on a base and for a student.
+            optimizer: Any torch.optim class. Null is SGD, or AdamW if pretrained and for a student.
             optimizer_args: Its arguments beside lr. SGD starts from momentum 0.9 and weight_decay 5e-4.
-            lr: The learning rate at the start of training: one, or one a task. On a base it is 0.001, and
-                the adapters' rates follow it. For SGD it is 0.1, less on pretrained weights or under
+            lr: The learning rate at the start of training: one, or one a task. For AdamW on pretrained
+                weights it is 0.001, and the other rates follow it.
+                For SGD it is 0.1, less on pretrained weights or under
                 frozen norm.
             schedule: How the learning rate falls within a phase. step divides it by 10 every step_epochs,
-                and one_cycle warms up first. Null is cosine, or one_cycle on a base.
+                and one_cycle warms up first. Null is cosine, or one_cycle if pretrained.
             step_epochs: The epochs between the steps of the step schedule.
             overrides: Other settings by task and phase, like {task: cars, phase: retrain, lr: 1e-4}.
             clip_norm: The largest norm of a step's gradient. 0 turns clipping off.
-            label_smoothing: The share of each label that is spread over all classes. Null is 0, or 0.1 on a
-                base.
+            label_smoothing: The share of each label that is spread over all classes. Null is 0, or 0.1 if
+                pretrained.
             recalibrate: Recompute BatchNorm's running statistics at the end of each phase. Null does so
                 after a phase of fewer than 40 steps, which is too short for them to settle.
             statistics: Store with each task what finds it without its name, tells unknown images and

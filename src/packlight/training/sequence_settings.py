@@ -10,7 +10,7 @@ from packlight.packnet.criteria import MAGNITUDE
 from packlight.packnet.ownership import MAX_TASKS, prunable_weights
 from packlight.training.adapter_choice import chosen_adapter
 from packlight.training.arguments import Arguments
-from packlight.training.defaults import ON_A_BASE, ON_STAGES, WITHOUT_A_BASE, Defaults
+from packlight.training.defaults import ON_A_BASE, ON_STAGES, SHARING_PRETRAINED, WITHOUT_A_BASE, Defaults
 from packlight.training.distillation import DistillationSettings, settings_by_task
 from packlight.training.origin import Origin
 from packlight.training.recipe import in_steps
@@ -40,7 +40,7 @@ class SequenceSettings(Settings):
     fit_heads: bool
     frozen_statistics: bool
     comes_trained: str | None  # The first task, if the network that the run starts from has learnt it.
-    norm_lr: float | None  # None leaves gains and biases to the optimiser.
+    norm_lr: float | None
 
     @property
     def from_scratch(self) -> bool:
@@ -80,12 +80,22 @@ class SequenceSettings(Settings):
             return in_steps(self.steps // 3)
         return {"epochs": self.retrain_epochs, "epoch_steps": train.epoch_steps}
 
+    def gains_rate(self, phase: Phase) -> float | None:
+        """Adam's rate for gains and biases. None leaves them to the phase's optimiser."""
+        if self.norm_lr is None and (self.base or self.has_relative_rate(phase)):
+            return self.defaults.adam_rates["gains"]
+        return self.norm_lr
+
+    def has_relative_rate(self, phase: Phase) -> bool:
+        """Whether whole weights train relative to their size, which differs tenfold between backbones."""
+        return self.defaults.adapts and phase.optimizer == self.defaults.optimizer
+
     def with_adam_rates(self, phase: Phase, **rates: float | None) -> Phase:
         """The phase with those of these groups that have a rate.
 
-        On a base they do nearly all the learning, so they follow `lr`, where that is a rate for Adam too.
+        On trained features they do nearly all the learning, so they follow `lr`, if that is Adam's too.
         """
-        is_paced = self.base and phase.uses_adam
+        is_paced = self.defaults.adapts and phase.uses_adam
         pace = phase.lr / self.defaults.lr if is_paced else 1
         return replace(
             phase, adam_rates={name: rate * pace for name, rate in rates.items() if rate is not None}
@@ -141,7 +151,12 @@ def resolve_sequence(
         not (base and stages) or given.fit_heads is not False,
         "on a base with stages, every head is fitted. Leave fit_heads out.",
     )
-    defaults = (ON_STAGES if stages else ON_A_BASE) if base else WITHOUT_A_BASE
+    if base:
+        defaults = ON_STAGES if stages else ON_A_BASE
+    elif (origin.pretrained if origin else is_pretrained(given)) and not given.pretrained_head:
+        defaults = SHARING_PRETRAINED
+    else:
+        defaults = WITHOUT_A_BASE
     common = (
         _as_in_pack(given, origin, context, defaults)
         if origin
@@ -156,10 +171,10 @@ def resolve_sequence(
         reason=reason,
         retrain_epochs=defaults.retrain_epochs if given.retrain_epochs is None else given.retrain_epochs,
         fixed_retraining=given.retrain_epochs is not None,
-        fit_heads=base if given.fit_heads is None else given.fit_heads,
-        frozen_statistics=base if given.frozen_statistics is None else given.frozen_statistics,
+        fit_heads=defaults.adapts if given.fit_heads is None else given.fit_heads,
+        frozen_statistics=defaults.adapts if given.frozen_statistics is None else given.frozen_statistics,
         comes_trained=first if comes_trained else None,
-        norm_lr=defaults.adam_rates["gains"] if base and given.norm_lr is None else given.norm_lr,
+        norm_lr=given.norm_lr,
     )
 
 
@@ -187,7 +202,9 @@ def resolve_packnet(given: Arguments, origin: Origin | None, context: Context) -
     rate = {"mask": given.mask_lr, "lowrank": given.lowrank_lr}.get(adapter)
     return PackNetSettings(
         **vars(common),
-        norm=given.norm or in_pack or ("per_task" if common.base or given.adapter == "gains" else "frozen"),
+        norm=given.norm
+        or in_pack
+        or ("per_task" if common.defaults.adapts or given.adapter == "gains" else "frozen"),
         adapter=adapter,
         rank=rank,
         adapter_lr=common.defaults.adam_rates[adapter] if rate is None and adapter != "gains" else rate,

@@ -30,7 +30,7 @@ class Pruning(Part):
         progress: Progress,
         record: Record,
         *,
-        owning: Collection[str],
+        pruned: Collection[str],
         steps: int,
         budget: float | None,
         top1: Callable[[str], float],
@@ -38,7 +38,7 @@ class Pruning(Part):
         criterion: str,
         passes: Callable[[str], Iterable[object]],
     ) -> None:
-        self._ledger, self._progress, self._record, self._owning = ledger, progress, record, owning
+        self._ledger, self._progress, self._record, self._pruned = ledger, progress, record, pruned
         self._steps, self._budget, self._top1, self._recalibrate = steps, budget, top1, recalibrate
         self._criterion, self._passes = criterion, passes
 
@@ -57,7 +57,7 @@ class Pruning(Part):
         return scores
 
     def on_phase_end(self, _: Any, phase: Phase) -> None:
-        if phase.name == "train" and phase.task in self._owning:
+        if phase.name == "train" and phase.task in self._pruned:
             self._note_top1(phase.task, "before_pruning")
 
     def on_phase_start(self, _: Any, phase: Phase) -> None:
@@ -83,7 +83,7 @@ class Pruning(Part):
             ratio = ratio_at_step(phase.prune, step, self._steps)
             self._ledger.prune(ratio, self._scores(phase.task))
             self._record.note(phase.task, prune_ratio=ratio)
-        if step == self._steps:
+        if phase.prune and step == self._steps:
             self._note_top1(phase.task, "after_pruning")
 
     def _prune_within_budget(self, phase: Phase, budget: float) -> None:
