@@ -1,6 +1,7 @@
 import gc
 import io
 import os
+import shutil
 import signal
 import sys
 from contextlib import redirect_stderr, redirect_stdout
@@ -66,3 +67,22 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def browser():
+    """Chromium, at the size of a phone."""
+    from selenium import webdriver
+
+    driver = shutil.which("chromedriver")
+    if not driver:
+        pytest.skip("needs Chromium and its chromedriver")
+    options = webdriver.ChromeOptions()
+    for flag in ("headless", "disable-background-networking", "disable-component-update", "no-proxy-server"):
+        options.add_argument(f"--{flag}")
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        options.add_argument("--no-sandbox")  # Chromium does not start as root without it.
+    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")  # It is offline.
+    options.add_experimental_option("mobileEmulation", {"deviceMetrics": {"width": 360, "height": 740}})
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
+        yield chrome

@@ -76,7 +76,7 @@ class Page(HTMLParser):
     def handle_starttag(self, tag, attributes):
         attributes = dict(attributes)
         self.tags.add(tag)
-        assert "href" not in attributes
+        assert attributes.get("href", "#").startswith("#")
         assert attributes.get("src", "data:").startswith("data:")
         if attributes.get("src", "").startswith("data:image/jpeg"):
             content = base64.b64decode(attributes["src"].partition(",")[2])
@@ -179,9 +179,9 @@ def test_the_page_and_the_terminal_show_the_numbers_and_keep_names_as_text(pack,
     shown = [f"{found[key]:.1%}" for key in ("top1", "top5", "ece")] + ["<script>two", r"five\x1b[31m"]
     shown += [f"{own['recall']:.1%}" for own in found["per_class"].values()]
     assert all(text in page.text and text in printed for text in shown)
-    paths = [mistake["path"] for mistake in found["wrong"][:60]]
-    assert list(page.thumbnails) == [path.replace("\x1b", r"\x1b") for path in paths]
-    for path, thumbnail in zip(paths, page.thumbnails.values(), strict=True):
+    paths = {mistake["path"].replace("\x1b", r"\x1b"): mistake["path"] for mistake in found["wrong"]}
+    assert page.thumbnails.keys() == paths.keys()
+    for path, thumbnail in ((paths[name], own) for name, own in page.thumbnails.items()):
         assert abs(np.asarray(thumbnail.convert("L"), int) - np.asarray(Image.open(path))).mean() < 5
 
 
@@ -232,8 +232,8 @@ def test_a_thousand_classes_and_many_mistakes_stay_small():
         {"path": path, "label": classes[guess], "score": 0.5, "top_k": [], "task": "t", "known": None}
         for path, guess in zip(labels, random.integers(0, 1000, len(labels)), strict=True)
     ]
-    evaluation = score_predictions(guesses, labels, classes)
-    html = render_evaluation(evaluation, "task", "images")
+    evaluation = score_predictions(guesses, labels, classes, {path: n for n, path in enumerate(labels)})
+    html = render_evaluation(evaluation, "task", "images", None)
     assert len(html) < 1e6
     assert f"The first 2,000 of {len(evaluation.wrong):,} mistakes" in html
     assert len(as_text(evaluation).splitlines()) < 60

@@ -19,7 +19,7 @@ def test_left_out_logits_are_those_of_a_regression_fitted_without_each_image(wid
     features, logits = chance.random((20, width)), chance.normal(size=(20, 3))
     points = features / np.linalg.norm(features, axis=1, keepdims=True)
     ridge = Ridge(calibration._RIDGE * points.var(0).sum())
-    found = calibration.left_out(torch.tensor(features), torch.tensor(logits), torch.arange(20))
+    found = calibration.left_out(torch.tensor(features), torch.tensor(logits))
     np.testing.assert_allclose(found, cross_val_predict(ridge, points, logits, cv=LeaveOneOut()), atol=1e-8)
 
 

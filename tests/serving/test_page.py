@@ -1,14 +1,11 @@
 """The page in Chromium, at the size of a phone."""
 
 import base64
-import os
-import shutil
 
 import numpy as np
 import pytest
 from PIL import Image
 from running_server import serving, wait_for
-from selenium import webdriver
 from selenium.webdriver.support.select import Select
 
 from packlight import load_pack
@@ -19,22 +16,6 @@ const transfer = new DataTransfer();
 transfer.items.add(new File([Uint8Array.from(atob(arguments[0]), (one) => one.charCodeAt(0))], arguments[1]));
 document.body.dispatchEvent(new DragEvent("drop", { dataTransfer: transfer, bubbles: true }));
 """
-
-
-@pytest.fixture
-def browser():
-    driver = shutil.which("chromedriver")
-    if not driver:
-        pytest.skip("needs Chromium and its chromedriver")
-    options = webdriver.ChromeOptions()
-    for flag in ("headless", "disable-background-networking", "disable-component-update", "no-proxy-server"):
-        options.add_argument(f"--{flag}")
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        options.add_argument("--no-sandbox")  # Chromium does not start as root without it.
-    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")  # It is offline.
-    options.add_experimental_option("mobileEmulation", {"deviceMetrics": {"width": 360, "height": 740}})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
-        yield chrome
 
 
 def test_photos_get_labels_and_names_stay_text(browser, pack, images, tmp_path):
@@ -64,7 +45,7 @@ def test_photos_get_labels_and_names_stay_text(browser, pack, images, tmp_path):
         assert "not a JPEG" in texts("article .problem")[3]
         score = load_pack(pack, allow_import=True).predictor().predict(photos[:1])[0]["score"]
         assert float(texts("article:nth-child(2) li span")[0][:-1]) == pytest.approx(100 * score, abs=0.1)
-        assert [one.get_property("naturalWidth") for one in find("img")] == [8, 8, 8, 0]
+        assert [one.get_property("naturalWidth") for one in find("img:not(.heat)")] == [8, 8, 8, 0]
         assert browser.execute_script("return document.documentElement.scrollWidth") == 360
 
         Select(find("#task")[0]).select_by_visible_text("warm")
@@ -74,3 +55,17 @@ def test_photos_get_labels_and_names_stay_text(browser, pack, images, tmp_path):
             "return performance.getEntriesByType('resource').map((one) => one.name)"
         )
         assert loaded and all(name.startswith(server.url) for name in loaded)
+
+
+def test_a_switch_lays_the_heat_map_over_the_photo(browser, pack, images, tmp_path):
+    Image.open(images / "warm/val/red/0.png").resize((16, 8)).save("wide.png")
+    with serving(pack, tmp_path) as server:
+        browser.get(server.url)
+        browser.find_element("id", "photos").send_keys(str(tmp_path / "wide.png"))
+        wait_for(lambda: browser.find_elements("css selector", "li"))
+        photo, heat = browser.find_elements("css selector", "img")
+        assert not heat.is_displayed()
+        browser.find_element("id", "heat").click()
+        wait_for(lambda: heat.is_displayed() and heat.get_property("naturalWidth"))
+        assert (heat.get_property("naturalWidth"), heat.get_property("naturalHeight")) == (16, 8)
+        assert heat.rect == photo.rect

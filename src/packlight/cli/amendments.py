@@ -6,7 +6,7 @@ from pathlib import Path
 
 from packlight.cli.evaluation import print_notes
 from packlight.cli.packs import pack_and_task
-from packlight.data.labelled import read_training_images
+from packlight.data.labelled import Labelled, read_training_images
 from packlight.data.layouts.reading import Choices
 from packlight.errors import listing, require
 from packlight.files import as_given
@@ -25,20 +25,18 @@ def calibrate(options: Namespace) -> None:
 def add_class(options: Namespace) -> None:
     (pack, task), device = pack_and_task(options), usable_device(options.device)
     images, old = _images(options, None), set(map(composed, pack.classes(task)))
-    taken = [name for name in images if name in old]
+    new = dict.fromkeys(images.labels.values())
+    taken = [name for name in new if name in old]
     require(
         not taken,
         f"task {task!r} already has {listing(taken)}. Give only the new classes' images, or train the task "
         "again on all of them with `fit --model.update`.",
     )
     with_classes(pack, task, images, device).save(options.out)
-    print(f"Wrote {options.out}, in which task {task!r} also has {listing(images)}", file=sys.stderr)
+    print(f"Wrote {options.out}, in which task {task!r} also has {listing(new)}", file=sys.stderr)
 
 
-def _images(options: Namespace, classes: list[str] | None) -> dict[str, list[str]]:
+def _images(options: Namespace, classes: list[str] | None) -> Labelled:
     found = read_training_images(Path(as_given(options.path)), classes, Choices.of(options))
     print_notes(found.notes)
-    by_class: dict[str, list[str]] = {}
-    for path, name in found.labels.items():
-        by_class.setdefault(name, []).append(path)
-    return by_class
+    return found

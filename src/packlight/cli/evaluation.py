@@ -1,19 +1,23 @@
-"""`evaluate`: one task of a pack, or all of them without their names, on a labelled folder or table."""
+"""`evaluate` and `review`: the commands that hold a pack against a labelled folder or table."""
 
 import json
 import sys
 from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from packlight.cli.packs import labeller_for
+from packlight.cli.packs import labeller_for, pack_and_task
 from packlight.cli.reports import check_page_name
 from packlight.data.layouts.reading import Choices
-from packlight.errors import require
+from packlight.errors import naming, require
 from packlight.files import as_given, user_path, write_atomically
-from packlight.inference.evaluation import RANKED, Evaluator
+from packlight.inference.evaluation import RANKED, Evaluator, counterpart
 from packlight.inference.pack import load_pack
+from packlight.inference.reviewing import review_images
 from packlight.report.evaluation_page import render_evaluation
 from packlight.report.evaluation_text import as_text
+from packlight.report.review import review_page, review_text
 from packlight.report.text import printable
 
 
@@ -22,9 +26,15 @@ def evaluate(options: Namespace) -> None:
     require(options.batch_size >= 1, "--batch-size must be 1 or more.")
     if options.html is not None:
         check_page_name("--html", options.html)
-    labeller = labeller_for(load_pack(options.pack, options.allow_import), options, RANKED)
+    labeller = labeller_for(load_pack(options.pack, options.allow_import), options.task, options, RANKED)
     task, path = labeller.task, Path(as_given(options.path))
-    evaluator = Evaluator(labeller, str(path), options.split, Choices.of(options))
+    evaluator = Evaluator(labeller, *(images := (str(path), options.split, Choices.of(options))))
+    if options.against is not None:
+        with naming(f"--against {options.against}"):
+            other = load_pack(options.against, options.allow_import)
+            evaluator.compare_with(
+                Evaluator(labeller_for(other, counterpart(other, task), options, RANKED), *images)
+            )
     print_notes(evaluator.notes)
     split = evaluator.split
     source = f"the {split} split of {path}" if split else str(path)
@@ -32,15 +42,30 @@ def evaluate(options: Namespace) -> None:
         f"Scoring {'all tasks' if task is None else f'task {task!r}'} on {printable(source)}", file=sys.stderr
     )
     evaluation = evaluator.run(options.batch_size)
-    for fault in evaluation.unreadable:
-        print(f"packlight: {printable(fault)}", file=sys.stderr)
-    if options.html is not None:  # Before the text, whose reader may close the pipe.
-        write_atomically(user_path(options.html), render_evaluation(evaluation, task or "all tasks", source))
-    print(json.dumps(evaluator.scores(evaluation)) if options.json else as_text(evaluation))
+    text = json.dumps(evaluator.scores(evaluation)) if options.json else as_text(evaluation)
+    page = partial(render_evaluation, evaluation, task or "all tasks", source, labeller.predictor)
+    _show(text, page, options.html, evaluation.unreadable)
+
+
+def review(options: Namespace) -> None:
     if options.html is not None:
-        print(f"Wrote the page to {options.html}", file=sys.stderr)
-    failures = len(evaluation.unreadable)
-    require(not failures, f"{failures} image(s) could not be read. The others are scored.")
+        check_page_name("--html", options.html)
+    (pack, task), path = pack_and_task(options), Path(as_given(options.path))
+    found = review_images(pack, task, path, Choices.of(options), options.device)
+    print_notes(found.notes)
+    text = json.dumps(found.to_dict()) if options.json else review_text(found)
+    _show(text, partial(review_page, found, str(path)), options.html, found.unreadable)
+
+
+def _show(text: str, page: Callable[[], str], file: str | None, unreadable: list[str]) -> None:
+    for fault in unreadable:
+        print(f"packlight: {printable(fault)}", file=sys.stderr)
+    if file is not None:  # Before the text, whose reader may close the pipe.
+        write_atomically(user_path(file), page())
+    print(text)
+    if file is not None:
+        print(f"Wrote the page to {file}", file=sys.stderr)
+    require(not unreadable, f"{len(unreadable)} image(s) could not be read. The others are scored.")
 
 
 def print_notes(notes: list[str]) -> None:

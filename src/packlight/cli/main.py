@@ -20,7 +20,7 @@ TRAINING_COMMANDS = {
     "test": "score a checkpoint on the test images",
 }
 _HOMES = {"configs": "shipped", "report": "reports", "study": "training", "evaluate": "evaluation"}
-_HOMES |= {"serve": "serving", "check": "checking"}
+_HOMES |= {"review": "evaluation", "serve": "serving", "check": "checking"}
 _HOMES |= dict.fromkeys(["remove", "extract", "rename", "merge"], "edits")
 _HOMES |= dict.fromkeys(["calibrate", "add-class"], "amendments")
 # How long an idle thread spins before it sleeps. OpenMP's own 300,000 makes runs that share cores crawl.
@@ -29,7 +29,8 @@ _READING = {
     "layout": "classes, splits, splits_in_classes, inner_classes or file_names",
     "images": "only the images in this folder, or that match this pattern",
     "table": "the table within PATH that has the labels",
-    **{f"{role}-column": f"the table's column of {role}s" for role in ("path", "label", "split")},
+    **{f"{role}-column": f"the table's column of {role}s" for role in ("path", "label", "split", "group")},
+    "group-pattern": "a regular expression whose first brackets match an image's group in its path",
 }
 
 
@@ -124,6 +125,12 @@ def _parser(with_paths: bool) -> argparse.ArgumentParser:
     inspect.add_argument("--json", action="store_true", help="print JSON in place of tables")
     predict = on_a_pack("predict", "print a JSON line with the labels of each image", True)
     predict.add_argument("paths", metavar="PATH", nargs="+", help="image files, or folders to search")
+    predict.add_argument(
+        "--heat-maps", metavar="DIR", help="write each image there, with where its label shows"
+    )
+    predict.add_argument(
+        "--pick", type=int, metavar="N", help="print only the N that are most worth labelling"
+    )
     serve = on_a_pack("serve", "answer HTTP requests for any of a pack's tasks, and show a page", False)
     serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     serve.add_argument("--port", type=int, default=8000, help="0 takes any free port (default: 8000)")
@@ -137,9 +144,12 @@ def _parser(with_paths: bool) -> argparse.ArgumentParser:
     for command in (predict, serve):
         command.add_argument("--top-k", type=int, default=5, help="how many labels to list (default: 5)")
     evaluate = on_a_pack("evaluate", "score a task or a whole pack on labelled images", True)
-    evaluate.add_argument("path", metavar="PATH", help="a folder of class folders, or a table of labels")
-    evaluate.add_argument("--json", action="store_true", help="print JSON in place of tables")
-    evaluate.add_argument("--html", metavar="FILE", help="also write a page that shows the mistakes")
+    review = on_a_pack("review", "find wrong labels and near copies among a task's training images", True)
+    for command in (evaluate, review):
+        command.add_argument("path", metavar="PATH", help="a folder of class folders, or a table of labels")
+        command.add_argument("--json", action="store_true", help="print JSON in place of tables")
+        command.add_argument("--html", metavar="FILE", help="also write a page that shows the mistakes")
+    evaluate.add_argument("--against", metavar="PACK", help="say whether another pack is better or worse")
     evaluate.add_argument(
         "--split", choices=["train", "val", "test"], help="which split of PATH, if it has several"
     )
@@ -164,7 +174,7 @@ def _parser(with_paths: bool) -> argparse.ArgumentParser:
     calibrate.add_argument("path", metavar="PATH", help="the task's training images: a folder or a table")
     add_class = on_a_pack("add-class", "add classes to a task, without its old images", True)
     add_class.add_argument("path", metavar="PATH", help="one class's folder, a folder of them, or a table")
-    for command in (predict, evaluate, serve, calibrate, add_class):
+    for command in (predict, evaluate, review, serve, calibrate, add_class):
         command.add_argument("--device", default="cpu", help="a torch device, such as cuda (default: cpu)")
     summary = "show the layout, classes, counts and faults of some images, without training"
     check = add("check", summary, allow_abbrev=False)
@@ -176,7 +186,7 @@ def _parser(with_paths: bool) -> argparse.ArgumentParser:
         "--config", action="append", default=[], help="check a config's tasks; it takes fit's flags"
     )
     check.add_argument("--json", action="store_true", help="print JSON in place of text")
-    for command in (check, evaluate, calibrate, add_class):
+    for command in (check, evaluate, review, calibrate, add_class):
         reading = command.add_argument_group("to choose between readings of PATH")
         for name, text in _READING.items():
             reading.add_argument(f"--{name}", help=text)

@@ -3,8 +3,9 @@
 import json
 import sys
 from argparse import Namespace
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -42,27 +43,39 @@ def export(options: Namespace) -> None:
 def predict(options: Namespace) -> None:
     """Print a JSON line for each readable image. The status is 1 if anything was left out."""
     require(min(options.top_k, options.batch_size) >= 1, "--top-k and --batch-size must be 1 or more.")
-    labeller = labeller_for(load_pack(options.pack, options.allow_import), options, options.top_k)
+    require(options.pick is None or options.pick >= 1, "--pick must be 1 or more.")
+    require(options.pick is None or options.top_k >= 2, "--pick needs a --top-k of 2 or more.")
+    pack, folder = load_pack(options.pack, options.allow_import), None
+    task = pack.named_or_only(options.task) if options.pick else options.task
+    labeller = labeller_for(pack, task, options, options.top_k)
+    if options.heat_maps is not None:
+        (folder := Path(as_given(options.heat_maps))).mkdir(parents=True, exist_ok=True)
     found = {given: _images_at(given) for given in options.paths}
     empty = [given for given, paths in found.items() if not paths]
     if empty:
         print(f"packlight: no images in {listing(empty)}", file=sys.stderr)
-    paths, failures = [path for paths in found.values() for path in paths], len(empty)
-    for result in tqdm(labeller.run(paths, options.batch_size), total=len(paths), unit="image", disable=None):
-        if isinstance(result, UnreadableImageError):
-            failures += 1
-            tqdm.write(f"packlight: {result}", file=sys.stderr)
-        elif sys.stdout.isatty():
-            tqdm.write(json.dumps(result))  # Above the bar, not through it.
-        else:
-            print(json.dumps(result))
-    require(not failures, f"{failures} input(s) could not be read. The others are done.")
+    paths, failures = [path for paths in found.values() for path in paths], [*empty]
+
+    def lines() -> Iterator[dict[str, Any]]:
+        for result in tqdm(
+            labeller.run(paths, options.batch_size), total=len(paths), unit="image", disable=None
+        ):
+            if isinstance(result, UnreadableImageError):
+                failures.append(str(result))
+                tqdm.write(f"packlight: {result}", file=sys.stderr)
+            else:
+                yield result
+
+    for line in labeller.picked([*lines()], options.pick) if options.pick else lines():
+        text = json.dumps(labeller.with_heat_map(line, folder) if folder else line)
+        (tqdm.write if sys.stdout.isatty() else print)(text)  # Above the bar, not through it.
+    require(not failures, f"{len(failures)} input(s) could not be read. The others are done.")
 
 
-def labeller_for(pack: Pack, options: Namespace, top_k: int) -> Labeller:
+def labeller_for(pack: Pack, task: str | None, options: Namespace, top_k: int) -> Labeller:
     asking = asking_for(options, top_k)
-    check_tasks(options, asking, [pack.task(options.task)] if options.task else pack.contents.tasks)
-    return Labeller(pack, options.task, options.device, asking)
+    check_tasks(options, asking, [pack.task(task)] if task else pack.contents.tasks)
+    return Labeller(pack, task, options.device, asking)
 
 
 def asking_for(options: Namespace, top_k: int) -> Asking:
@@ -88,8 +101,4 @@ def _images_at(given: str) -> list[str]:
 def pack_and_task(options: Namespace) -> tuple[Pack, str]:
     """The pack, and the task that --task names or that is its only one."""
     pack = load_pack(options.pack, options.allow_import)
-    require(
-        options.task is not None or len(pack.tasks) == 1,
-        f"the pack has several tasks. Choose one with --task: {listing(pack.tasks, 50)}.",
-    )
-    return pack, pack.task(pack.tasks[0] if options.task is None else options.task).name
+    return pack, pack.named_or_only(options.task)

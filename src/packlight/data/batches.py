@@ -37,11 +37,12 @@ class Batch(NamedTuple):
     task: str
     sizes: tuple[int, ...] = ()
     views: tuple[Tensor, ...] = ()
+    rows: Tensor | None = None  # Each image's place in its split, if it is scored. They stay on the CPU.
 
     def to(self, device: torch.device) -> "Batch":
         views = tuple(sent(view, device) for view in self.views)
         pixels = views[0][: len(self.labels)] if views else sent(self.pixels, device)
-        return Batch(pixels, sent(self.labels, device), self.task, self.sizes, views)
+        return Batch(pixels, sent(self.labels, device), self.task, self.sizes, views, self.rows)
 
 
 class Shard(NamedTuple):
@@ -98,7 +99,9 @@ def _load(plan: Plan) -> Batch:
         (part,), views = plan, plan[0].views()
         return Batch(views[0][: len(part.labels)], part.labels, part.task, views=views)
     if len(plan) == 1:
-        return Batch(plan[0].pixels(), plan[0].labels, plan[0].task)
+        return Batch(
+            plan[0].pixels(), plan[0].labels, plan[0].task, rows=None if plan[0].key else plan[0].indices
+        )
     pixels = torch.cat([part.pixels() for part in plan if len(part.labels)])
     labels = [part.labels for part in plan]
     return Batch(pixels, torch.cat(labels), "", tuple(map(len, labels)))

@@ -22,7 +22,7 @@ def describe(task: Selection) -> dict[str, Any]:
     counts = {split: Counter[str]() for split in ("train", "val", "test")}
     for split, samples in found.splits.items():
         counts[split].update(found.classes[label] for label in samples.labels.tolist())
-    notes = [*found.notes, *_sizes({name: counts["train"][name] for name in found.classes})]
+    notes = [*found.notes, *splits.notes, *_sizes({name: counts["train"][name] for name in found.classes})]
     if UNLABELLED in splits.images:
         notes.append(f"{len(splits[UNLABELLED]):,} unlabelled image(s) are for a teacher to teach on.")
     for split, count in splits.copies.items():

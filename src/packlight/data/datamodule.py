@@ -25,8 +25,9 @@ from packlight.data.batches import (
 )
 from packlight.data.cache_space import DISK_GB, Lease
 from packlight.data.checks import describe
+from packlight.data.layouts.reading import Choices
 from packlight.data.opened import Stores, Task
-from packlight.data.splitting import UNLABELLED, HoldOut
+from packlight.data.splitting import UNLABELLED, Apart, HoldOut
 from packlight.data.store import Store
 from packlight.data.tasks import Augmentation, Selection, TaskSpec, as_spec, in_order, select_tasks
 from packlight.devices import sent
@@ -152,12 +153,13 @@ class TaskData(LightningDataModule):
         size = self.arguments["image_size"]
         return size if isinstance(size, list) else None
 
-    def select(self, by_content: bool = True) -> list[Selection]:
+    def select(self, apart: Apart = (True, True)) -> list[Selection]:
         """List the images of each task, as they are now. None is decoded yet."""
         given = self.arguments
-        self._rule, self._served = HoldOut(given["holdout"], given["split_seed"], by_content), None
+        self._rule, self._served = HoldOut(given["holdout"], given["split_seed"], *apart), None
         with self._lease.active():
             self.selected = in_order(select_tasks(self.specs, given["root"], self._rule), given["order"])
+        self._specs_by_task = {task.name: task.spec for task in self.selected}
         return self.selected
 
     def setting(self, task: Selection, name: str) -> Any:
@@ -169,13 +171,13 @@ class TaskData(LightningDataModule):
         self,
         progress: Scheduled,
         known: Mapping[str, TaskInfo],
-        by_content: bool = True,
+        apart: Apart = (True, True),
         held_split: bool = False,
     ) -> None:
         """Give batches to the run at `progress`, in the classes and preprocessing of its `known` tasks."""
         self._progress, given = progress, self.arguments
-        if self._rule is None or self._rule.by_content != by_content:
-            self.select(by_content)
+        if self._rule is None or self._rule[2:] != apart:
+            self.select(apart)
         if self._served != (known, held_split):
             self.tasks = {task.name: self._matched(task, known, held_split) for task in self.selected}
             limits = given["memory_gb"] * 1e9, self._lease
@@ -207,6 +209,10 @@ class TaskData(LightningDataModule):
             task.teacher_size = teacher_sizes.get(name)
             if UNLABELLED in task.splits.images and task.teacher_size is None and not task.stores:
                 log.warning("Ignoring the unlabelled images of task %r, because it has no teacher.", name)
+
+    def choices(self, name: str) -> Choices:
+        """How the task's entry says that its images are read."""
+        return Choices.of(self._specs_by_task[name])
 
     def described(self) -> dict[str, dict[str, Any]]:
         """What `packlight check` says of each task that is listed, but for unreadable files."""

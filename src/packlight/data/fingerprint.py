@@ -16,7 +16,7 @@ from packlight.files import write_atomically
 from packlight.images.arrays import Held
 from packlight.images.decoding import Region
 
-_MANY = 5000  # From this many files on, their hashes are kept until one of them changes.
+MANY = 5000  # From this many files on, their hashes are kept until one of them changes.
 _LENGTH = hashlib.sha256().digest_size
 
 
@@ -26,7 +26,7 @@ def fingerprint(*splits: Samples) -> str:
         digest.update(ascii((samples.items.shape, samples.labels.tolist())).encode())
         if samples.are_files:
             content = b"".join(digests_of(samples))
-            digest.update(content if len(samples) < _MANY else hashlib.sha256(content).digest())
+            digest.update(content if len(samples) < MANY else hashlib.sha256(content).digest())
         else:
             digest.update(np.ascontiguousarray(samples.items).data)
     return digest.hexdigest()[:32]
@@ -44,14 +44,14 @@ def digests_of(samples: Samples) -> list[bytes]:
     """A hash of each image's file. Copies have the same one."""
     if samples.digests is not None:
         return samples.digests.tolist()
-    if len(samples) < _MANY:
+    if len(samples) < MANY:
         return list(map(_of_file, samples.items))
     kept, content = CacheEntry(samples, "digests").pixels.with_suffix(".sha256"), b""
     with suppress(OSError):
         content = kept.read_bytes()
     if len(content) != _LENGTH * len(samples):
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            rounds = np.array_split(samples.items, len(samples) // _MANY)  # They bound the memory.
+            rounds = np.array_split(samples.items, len(samples) // MANY)  # They bound the memory.
             found = [digest for items in rounds for digest in pool.map(_of_file, items)]
         if all(len(digest) == _LENGTH for digest in found):
             with suppress(PacklightError):  # Without a writable cache the files are only read again.

@@ -1,31 +1,46 @@
 """Labelled images for a trained task: one split of a folder, table or archive, matched to its classes."""
 
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from packlight.data.fingerprint import with_digests
+from packlight.data.groups import grouped
 from packlight.data.layouts.finding import read_images
 from packlight.data.layouts.folders import EXPECTED
+from packlight.data.layouts.grouping import add_groups
 from packlight.data.layouts.label_files import LabelFiles
 from packlight.data.layouts.locating import tidy
 from packlight.data.layouts.reading import Choices, Label, Reading
 from packlight.data.layouts.splits import has_splits
+from packlight.data.samples import Samples
 from packlight.errors import listing, require
 from packlight.images.listing import composed, is_image, scan, visible_entries
 
 
 class Labelled(NamedTuple):
-    """The class of each image file, their split if the source has splits, and the reader's notes."""
+    """The class of each image file, their split if the source has splits, and the reader's notes.
+
+    `names` has the group that the user names for a file.
+    """
 
     labels: dict[str, str]
     split: str | None
     notes: list[str]
+    names: dict[str, str]
+
+    def samples(self, classes: Sequence[str]) -> Samples:
+        """Its images of these classes, in their groups."""
+        places = {name: place for place, name in enumerate(classes)}
+        own = [(file, places[name]) for file, name in self.labels.items() if name in places]
+        return grouped({"": with_digests(Samples.of_files(own))}, self.names)[""]
 
 
 def read_splits(
     path: Path, classes: Sequence[str], choices: Choices
-) -> tuple[dict[str | None, dict[str, str]], list[str]]:
-    """By split, the class of each image at `path`, and the reader's notes. `classes` come first, in order."""
+) -> tuple[dict[str | None, dict[str, str]], list[str], dict[str, str]]:
+    """By split, the class of each image at `path`, with `classes` first. Then the notes and the groups."""
     known = {composed(name): name for name in classes}
     reading = _read(path, choices, known)
     require(reading.labels, f"{path} has no labelled images. {EXPECTED}")
@@ -39,7 +54,8 @@ def read_splits(
         names = known | {name: name for name in files if name not in known}
         return {as_given(Path(file)): names[name] for name in names for file in files.get(name, [])}
 
-    return {split: labels(reading.by_class(split)) for split in reading.splits}, reading.notes
+    groups = {as_given(Path(file)): name for file, name in reading.groups.items()}
+    return {split: labels(reading.by_class(split)) for split in reading.splits}, reading.notes, groups
 
 
 def require_known(path: Path, names: Iterable[str], classes: Collection[str]) -> None:
@@ -53,23 +69,25 @@ def require_known(path: Path, names: Iterable[str], classes: Collection[str]) ->
 
 def read_training_images(path: Path, classes: Sequence[str] | None, choices: Choices) -> Labelled:
     """The images at `path`, from its train split if it has splits. Without `classes` any names will do."""
-    splits, notes = read_splits(path, classes or (), choices)
+    splits, notes, names = read_splits(path, classes or (), choices)
     split = None if splits.keys() == {None} else "train"
     require(split in splits, f"{path} has no train split, and only training images will do.")
     if classes:
         require_known(path, splits[split].values(), classes)
-    return Labelled(splits[split], split, notes)
+    return Labelled(splits[split], split, notes, names)
 
 
 def _read(path: Path, choices: Choices, known: Collection[str]) -> Reading:
     """Like `read_images`, which would not take the folder of a single class."""
     name = composed(tidy(path).name)
-    if choices == Choices() and path.is_dir() and (not known or name in known):
+    if replace(choices, group_pattern=None) == Choices() and path.is_dir() and (not known or name in known):
         entries = visible_entries(path)
         holds_classes = any(one.is_dir() and (not known or composed(one.name) in known) for one in entries)
         if any(map(is_image, entries)) and not holds_classes:
             folder = scan(tidy(path))
             if not (has_splits(folder) or (files := LabelFiles(folder, choices)).sure):
                 files.refuse_unread([], dict.fromkeys(folder.images(), name), None)
-                return Reading("one class's folder", dict.fromkeys(folder.images(), Label(name)))
+                reading = Reading("one class's folder", dict.fromkeys(folder.images(), Label(name)))
+                add_groups(reading, [], choices, tidy(path).parent)
+                return reading
     return read_images(path, choices, known)

@@ -38,4 +38,6 @@ def _source(root: Path, reading: Reading, mirrorable: bool | None) -> Source:
     classes = list(files["train"])
     pairs = {split: [(p, name) for name, own in files[split].items() for p in own] for split in sorted(files)}
     splits = numbered(classes, pairs)
-    return Source(classes, splits, mirrorable, reading.layout, reading.notes, reading.left_out)
+    return Source(
+        classes, splits, mirrorable, reading.layout, reading.notes, reading.left_out, reading.groups
+    )

@@ -10,6 +10,7 @@ from heapq import nsmallest
 from typing import Any
 
 from packlight.data.fingerprint import digests_of
+from packlight.data.layouts.reading import GROUPING, Choices
 from packlight.data.samples import Samples
 from packlight.data.splitting import DEFAULT_HOLDOUT, HELD_OUT, HoldOut, Splits
 
@@ -17,24 +18,38 @@ ENTRY = "hold_out"  # Its name among a task's recorded results.
 _DIGITS, _ENOUGH = 32, 11  # Of unrelated images, so many digits agree twice in a million times.
 
 
-def hold_out_entry(splits: Splits) -> dict[str, Any]:
+def hold_out_entry(splits: Splits, choices: Choices) -> dict[str, Any]:
     """What a task records of its hold-out. It is empty unless images were held out by content."""
     if not (splits.holds_out and splits.rule.by_content):
         return {}
-    rule = {"fraction": splits.rule.fraction or DEFAULT_HOLDOUT, "seed": splits.rule.seed}
+    rule: dict[str, Any] = {"fraction": splits.rule.fraction or DEFAULT_HOLDOUT, "seed": splits.rule.seed}
+    rule |= {"groups": choices.grouping} if splits.rule.by_groups else {}
     return {ENTRY: {**rule, "sketch": _sketch(splits["val"])}}
 
 
 def recorded_rule(results: Mapping[str, Any]) -> HoldOut | None:
-    return HoldOut(results[ENTRY]["fraction"], results[ENTRY]["seed"]) if ENTRY in results else None
+    own = results.get(ENTRY)
+    return HoldOut(own["fraction"], own["seed"], by_groups="groups" in own) if own else None
 
 
-def is_unseen(splits: Splits, results: Mapping[str, Any]) -> bool:
+def recorded_grouping(results: Mapping[str, Any]) -> dict[str, str]:
+    """The settings that named a task's groups."""
+    recorded = results.get(ENTRY, {}).get("groups", {})
+    return {name: str(recorded[name]) for name in GROUPING if name in recorded}
+
+
+def is_unseen(splits: Splits, choices: Choices, results: Mapping[str, Any]) -> bool:
     """Whether these splits validate on the same side of the images as the task with these results did."""
     if not splits.holds_out or results.get("evaluated_on") != HELD_OUT:
         return not splits.holds_out and results.get("evaluated_on") != HELD_OUT
     rule = splits.rule._replace(fraction=splits.rule.fraction or DEFAULT_HOLDOUT)
-    return recorded_rule(results) == (rule if rule.by_content else None)
+    if not ((recorded := recorded_rule(results)) and rule.by_content):
+        return not (recorded or rule.by_content)
+    if recorded.by_groups and rule.by_groups:
+        return recorded == rule and recorded_grouping(results) == choices.grouping
+    val = splits["val"]  # Without groups, both rules give the same sides.
+    are_single = val.groups is None or val.groups.tolist() == digests_of(val)
+    return recorded[:2] == rule[:2] and are_single and not recorded.by_groups
 
 
 def is_recognised(held: Samples, results: Mapping[str, Any]) -> bool:

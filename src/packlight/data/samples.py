@@ -1,7 +1,7 @@
 """Labelled images before they are decoded."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ class Samples:
     items: np.ndarray
     labels: np.ndarray
     digests: np.ndarray | None = None  # A hash of each file's content, once `with_digests` has read them.
+    groups: np.ndarray | None = None  # Bytes that the images of one group share, once they are `grouped`.
 
     @classmethod
     def of_files(cls, labels: Sequence[tuple[Any, int]]) -> "Samples":
@@ -41,8 +42,16 @@ class Samples:
         return any(isinstance(item, Held) for item in self.items[:1])
 
     def take(self, which: np.ndarray) -> "Samples":
-        digests = None if self.digests is None else self.digests[which]
-        return Samples(self.items[which], self.labels[which], digests)
+        digests, groups = (None if own is None else own[which] for own in (self.digests, self.groups))
+        return Samples(self.items[which], self.labels[which], digests, groups)
+
+    @property
+    def group_numbers(self) -> np.ndarray:
+        """For each image, a number that it shares with its group alone."""
+        if self.groups is None:
+            return np.arange(len(self))
+        numbers: dict[bytes, int] = {}
+        return np.array([numbers.setdefault(key, len(numbers)) for key in self.groups], np.int64)
 
     def of_classes(self, classes: list[int]) -> "Samples":
         """The samples of these classes, labelled by their position in the list."""
@@ -70,6 +79,7 @@ class Source:
     layout: str = ""  # In words, where it had to be found.
     notes: Sequence[str] = ()
     left_out: Sequence[str] = ()  # The images that have no label.
+    groups: Mapping[str, str] = field(default_factory=dict)  # By file, the group that the user names.
 
     @property
     def is_published(self) -> bool:

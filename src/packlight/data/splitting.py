@@ -1,11 +1,13 @@
 """Which of a task's images it trains on, and which it is scored on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from packlight.data.fingerprint import digests_of, with_digests
+from packlight.data.groups import group_notes, grouped
 from packlight.data.samples import Samples, Source
 from packlight.errors import listing, require
 from packlight.seeds import derive_seed
@@ -14,6 +16,7 @@ DEFAULT_HOLDOUT = 0.2
 HELD_OUT = "held-out training images"
 UNLABELLED = "unlabelled"
 HELD_SPLIT = "held_out"  # The split that always has such images, where a run asks for it.
+Apart = tuple[bool, bool]  # A hold-out's `by_content` and `by_groups`.
 
 
 class HoldOut(NamedTuple):
@@ -21,11 +24,13 @@ class HoldOut(NamedTuple):
 
     With `by_content`, a hash of each image decides its side, so copies stay together, and an image keeps its
     side when others are added. Otherwise each class is shuffled and cut, which suits a published data set.
+    With `by_groups` too, one hash decides for all images of a group, and near copies are a group.
     """
 
     fraction: float | None = None
     seed: int | None = 0
     by_content: bool = True
+    by_groups: bool = True
 
     def chosen(self, samples: Samples, classes: list[str]) -> np.ndarray:
         """A boolean map of the images that are held out. Each class keeps an image to train on."""
@@ -34,11 +39,12 @@ class HoldOut(NamedTuple):
             counts = np.bincount(labels)
             kept = np.maximum(counts - np.maximum(np.round(counts * fraction), 1), 1)
             return samples.shuffled_ranks(classes, self.seed) >= kept[labels]
-        draws = np.array([derive_seed(self.seed, digest) / 2**63 for digest in digests_of(samples)])
+        keys = samples.groups if self.by_groups and samples.groups is not None else digests_of(samples)
+        draws = np.array([derive_seed(self.seed, key) / 2**63 for key in keys])
         lowest, highest = np.ones(len(classes)), np.zeros(len(classes))
         np.minimum.at(lowest, labels, draws)
         np.maximum.at(highest, labels, draws)
-        # In a small class, all draws may fall on one side. One image then crosses, with all its copies.
+        # In a small class, all draws may fall on one side. One image then crosses, with all its group.
         needed = np.isin(draws, highest[(highest < fraction) | (highest == lowest)])
         return ((draws < fraction) | np.isin(draws, lowest[lowest < highest])) & ~needed
 
@@ -58,6 +64,7 @@ class Splits:
     origins: dict[str, str]  # What really serves as each split that is scored.
     rule: HoldOut
     copies: dict[str, int] = field(default_factory=dict)  # By split, those left out as images of another.
+    notes: Sequence[str] = ()
 
     def __getitem__(self, split: str) -> Samples:
         return self.images[split]
@@ -86,18 +93,21 @@ class Splits:
 def split_images(found: Source, rule: HoldOut, per_class: int | None, unlabelled: Samples | None) -> Splits:
     """Divide the images as they are stored. By content, no image is both trained on and scored."""
     rule = rule._replace(by_content=rule.by_content and not found.is_published)
-    classes, train = found.classes, found.splits["train"]
+    has_groups = rule.by_content and rule.by_groups
+    every = grouped(found.splits, found.groups) if has_groups else found.splits
+    classes, train = found.classes, every["train"]
     counts = np.bincount(train.labels, minlength=len(classes))
     empty = [name for name, count in zip(classes, counts, strict=True) if not count]
     require(not empty, f"there are no training images of {listing(empty)}.")
-    stored = {split: own for split, own in found.splits.items() if split != "train"}
+    stored = {split: own for split, own in every.items() if split != "train"}
     scored = {split: rule.without_copies(own, train) for split, own in stored.items()}
     copies = {split: len(own) - len(scored[split]) for split, own in stored.items()}
     scored = {split: own for split, own in scored.items() if len(own)}
-    held = np.zeros(len(train), bool)
+    held, notes = np.zeros(len(train), bool), [*group_notes({"train": train, **scored}, found.groups)]
     if rule.fraction is not None or not scored:
         held = rule.chosen(train, classes)
-        require(held.any(), "one image a class leaves none to validate on. Add more, and not copies.")
+        unit = "group" if has_groups and found.groups else "image"
+        require(held.any(), f"one {unit} a class leaves none to validate on. Add more, and not copies.")
         scored[HELD_OUT] = train.take(held)
     if per_class is not None:
         require(per_class >= 1, f"per_class must be 1 or more, not {per_class}.")
@@ -113,4 +123,4 @@ def split_images(found: Source, rule: HoldOut, per_class: int | None, unlabelled
         kept = rule.without_copies(unlabelled, *scored.values())
         require(len(kept), "all of its `unlabelled` images are validation or test images.")
         images[UNLABELLED], copies[UNLABELLED] = kept, len(unlabelled) - len(kept)
-    return Splits(images, origins, rule, {split: count for split, count in copies.items() if count})
+    return Splits(images, origins, rule, {split: count for split, count in copies.items() if count}, notes)

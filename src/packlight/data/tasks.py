@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from packlight.data.fingerprint import with_digests_of_all
-from packlight.data.layouts.reading import Choices, Layout
+from packlight.data.layouts.reading import GROUPING, Choices, Layout
 from packlight.data.objects import read_objects
 from packlight.data.own_images import read_own, read_unlabelled
 from packlight.data.samples import Source
@@ -48,6 +48,8 @@ class TaskSpec:
         path_column: The table's column of images, by its name or, without a header, its number from 1.
         label_column: Its column of labels.
         split_column: Its column that says train, val or test.
+        group_column: Its column of groups, such as patients. Null is one that is named so.
+        group_pattern: Or a regular expression, whose first brackets match it in a path within the root.
         unlabelled: A folder or archive of images without labels, on which the task's teacher teaches.
     """
 
@@ -67,6 +69,8 @@ class TaskSpec:
     label_column: str | None = None
     split_column: str | None = None
     unlabelled: str | None = None
+    group_column: str | None = None
+    group_pattern: str | None = None
 
     def __post_init__(self) -> None:
         refuse_empty("data.tasks", TaskSpec, vars(self))
@@ -82,7 +86,8 @@ class GivenTask(TaskSpec):
 
     @cached_property
     def given(self) -> Source:
-        unused = [key for key in ("root", "layout", "images", "table", "split_column") if getattr(self, key)]
+        of_files = ("root", "layout", "images", "table", "split_column", *GROUPING)
+        unused = [key for key in of_files if getattr(self, key)]
         require(
             not unused and self.source == "folder",
             f"its splits are given, so leave out {listing(unused or ['source'])}.",

@@ -1,16 +1,18 @@
 """Which of the labelled images that `evaluate` is given a task has not been trained on."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from packlight.data.fingerprint import digests_of, with_digests
+from packlight.data.fingerprint import digests_of
 from packlight.data.labelled import Labelled, read_splits, require_known
 from packlight.data.layouts.names import split_and_rest
-from packlight.data.layouts.reading import Choices
-from packlight.data.recognising import is_recognised, recorded_rule
+from packlight.data.layouts.reading import GROUPING, Choices
+from packlight.data.recognising import is_recognised, recorded_grouping, recorded_rule
 from packlight.data.samples import Samples
-from packlight.errors import listing, require
+from packlight.errors import PacklightError, listing, require
 from packlight.images.listing import composed, images_in, visible_entries
 
 Trained = Iterable[tuple[Sequence[str], Mapping[str, Any]]]  # Each task's classes and recorded results.
@@ -24,9 +26,13 @@ def read_for_scoring(path: Path, tasks: Trained, split: str | None, choices: Cho
     """
     tasks = list(tasks)
     classes = list(dict.fromkeys(name for own, _ in tasks for name in own))
-    splits, notes = read_splits(path, classes, choices)
+    splits, notes, names = read_splits(path, classes, choices)
     unsplit = splits.get(None) or splits.get("train", {})
-    if splits.keys() <= {None, "train"} and (held := _held_out(_with_other_classes(path, unsplit), tasks)):
+    held, recorded = (
+        _held_out(path, unsplit, tasks, choices) if splits.keys() <= {None, "train"} else (set(), {})
+    )
+    names = names if choices.grouping else names | recorded
+    if held:
         sides = {"val": held.__contains__, "train": lambda file: file not in held}
         splits = {side: {file: unsplit[file] for file in filter(own, unsplit)} for side, own in sides.items()}
         notes = [*notes, "The task was trained on these images. Those that it held out are their val split."]
@@ -49,20 +55,30 @@ def read_for_scoring(path: Path, tasks: Trained, split: str | None, choices: Cho
         if copies := len(splits[split]) - len(labels):
             notes = [*notes, f"{copies:,} image(s) are copies of training images, and are not scored."]
     require(labels, f"all {split} images of {path} are training images. --split train scores those.")
-    return Labelled(labels, split, notes)
+    return Labelled(labels, split, notes, names)
 
 
-def _held_out(labels: dict[str, str], tasks: Trained) -> set[str]:
-    """The images that these tasks held out, of those tasks that recognise the images as their own."""
-    held: set[str] = set()
+def _held_out(
+    path: Path, labels: dict[str, str], tasks: Trained, choices: Choices
+) -> tuple[set[str], dict[str, str]]:
+    """The images that these tasks held out, and their groups, of the tasks that recognise the images."""
+    held, names, every = set[str](), dict[str, str](), _with_other_classes(path, labels)
+
+    @cache
+    def samples_of(classes: tuple[str, ...], **grouping: str) -> tuple[Samples, dict[str, str]]:
+        own: dict[str, str] = {}
+        with suppress(PacklightError):  # If a task's settings do not fit, these are not its images.
+            as_trained = Choices(**vars(choices) | dict.fromkeys(GROUPING) | grouping)
+            own = read_splits(path if every is labels else path.parent, classes, as_trained)[2]
+        return Labelled(every, None, [], own).samples(classes), own
+
     for classes, results in tasks:
-        if rule := recorded_rule(results):
-            places = {name: place for place, name in enumerate(classes)}
-            own = [(file, places[name]) for file, name in labels.items() if name in places]
-            samples = with_digests(Samples.of_files(own))
+        if (rule := recorded_rule(results)) and not set(classes).isdisjoint(every.values()):
+            samples, own = samples_of(tuple(classes), **recorded_grouping(results))
             chosen = samples.take(rule.chosen(samples, list(classes)))
-            held.update(chosen.items if is_recognised(chosen, results) else ())
-    return held
+            if is_recognised(chosen, results):
+                held, names = held.union(chosen.items), names | own
+    return held, names
 
 
 def _with_other_classes(path: Path, labels: dict[str, str]) -> dict[str, str]:

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from packlight.data.labelled import Labelled
+from packlight.data.samples import Samples
 from packlight.errors import DivergedError, listing, require
 from packlight.images.augment import as_batch
 from packlight.images.decoding import Item, scaled_pixels
@@ -22,6 +24,7 @@ from packlight.pack.editing import amended
 from packlight.pack.records import STATISTICS
 
 _IMAGES, _LEAST_A_CLASS, _BATCH = 5000, 20, 64
+_OF_FEWER_CLASSES = ("top1", "top5", "balanced_top1", "score", "interval")
 Batches = Callable[[Preprocess], Iterable[Tensor]]  # Gives the same images as floats, prepared in any way.
 
 
@@ -30,26 +33,30 @@ def images_to_measure(labels: np.ndarray) -> np.ndarray:
     return balanced(labels, _IMAGES, _LEAST_A_CLASS)
 
 
-def measure(pack: Pack, task: str, batches: Batches, labels: Tensor, device: torch.device) -> ClassStatistics:
+def measure(
+    pack: Pack, task: str, batches: Batches, chosen: Samples, device: torch.device
+) -> ClassStatistics:
     """A task's statistics, from its training images."""
     reference, own = _features(pack, task, batches, device)
+    labels, groups = torch.from_numpy(chosen.labels), torch.from_numpy(chosen.group_numbers)
     head, contents = pack.task(task).head, pack.contents
     is_calibrated = contents.base and contents.spec.stages and len(head["bias"]) <= MOST_REGRESSED
-    temperature = 1.0 if is_calibrated else fit_temperature(reference, own, head, labels)
-    return ClassStatistics.measure(reference, own, labels, temperature)
+    temperature = 1.0 if is_calibrated else fit_temperature(reference, own, head, labels, groups)
+    return ClassStatistics.measure(reference, own, labels, temperature, groups)
 
 
-def with_statistics(pack: Pack, task: str, images: dict[str, list[str]], device: torch.device) -> Pack:
-    """A new pack in which the task has statistics, from its training images by class. No logit changes."""
+def with_statistics(pack: Pack, task: str, images: Labelled, device: torch.device) -> Pack:
+    """A new pack in which the task has statistics, from its training images. No logit changes."""
     record = pack.task(task).loaded()
-    absent = [name for name in record.classes if not images.get(name)]
+    present = set(images.labels.values())
+    absent = [name for name in record.classes if name not in present]
     require(not absent, f"statistics need images of every class, and there are none of {listing(absent)}.")
-    items, labels = _chosen([images[name] for name in record.classes])
-    found = measure(pack, task, partial(batches_of, items), labels, device)
+    chosen = _chosen(images, record.classes)
+    found = measure(pack, task, partial(batches_of, chosen.items.tolist()), chosen, device)
     return Pack(amended(pack.contents, replace(record, parts=record.parts | {STATISTICS: found.stored()})))
 
 
-def with_classes(pack: Pack, task: str, images: dict[str, list[str]], device: torch.device) -> Pack:
+def with_classes(pack: Pack, task: str, images: Labelled, device: torch.device) -> Pack:
     """A new pack in which the task has these classes too, after its own. Those keep their logits."""
     record = pack.task(task).loaded()
     statistics = statistics_of(record)
@@ -59,14 +66,16 @@ def with_classes(pack: Pack, task: str, images: dict[str, list[str]], device: to
         "`packlight calibrate`, or train it again with `fit --model.update`.",
     )
     assert statistics
-    items, labels = _chosen(list(images.values()))
-    reference, own = _features(pack, task, partial(batches_of, items), device)
+    classes = list(dict.fromkeys(images.labels.values()))
+    chosen = _chosen(images, classes)
+    labels, groups = torch.from_numpy(chosen.labels), torch.from_numpy(chosen.group_numbers)
+    reference, own = _features(pack, task, partial(batches_of, chosen.items.tolist()), device)
     grown = replace(
         record,
-        classes=[*record.classes, *images],
+        classes=[*record.classes, *classes],
         head=fit_further_rows(record.head, statistics.own_means, own, labels),
-        parts=record.parts | {STATISTICS: statistics.with_classes(reference, own, labels).stored()},
-        results=record.results | dict.fromkeys(("top1", "top5", "balanced_top1")),  # They had fewer classes.
+        parts=record.parts | {STATISTICS: statistics.with_classes(reference, own, labels, groups).stored()},
+        results=record.results | dict.fromkeys(_OF_FEWER_CLASSES),
     )
     return Pack(amended(pack.contents, grown))
 
@@ -84,11 +93,9 @@ def _features(pack: Pack, task: str, batches: Batches, device: torch.device) -> 
     return reference, own
 
 
-def _chosen(by_class: Sequence[Sequence[str]]) -> tuple[list[str], Tensor]:
-    items = [item for own in by_class for item in own]
-    labels = np.repeat(np.arange(len(by_class)), [len(own) for own in by_class])
-    chosen = images_to_measure(labels)
-    return [items[index] for index in chosen], torch.from_numpy(labels[chosen])
+def _chosen(images: Labelled, classes: Sequence[str]) -> Samples:
+    samples = images.samples(classes)
+    return samples.take(images_to_measure(samples.labels))
 
 
 def batches_of(items: Sequence[Item], preprocess: Preprocess) -> Iterable[Tensor]:

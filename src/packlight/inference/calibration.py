@@ -13,6 +13,7 @@ from torch import Tensor
 
 from packlight.inference.class_statistics import directions
 from packlight.networks.head_fitting import evenly
+from packlight.networks.leaving_out import missed_when_left_out
 from packlight.networks.state import State
 
 _RIDGE = 0.003  # Small, so that the regression fits its images about as closely as the network does.
@@ -21,25 +22,26 @@ _TEMPERATURES = torch.logspace(-1, 1, 161, dtype=torch.float64)
 _MOST_LOGITS = 1 << 22  # A task with more of them, in images times classes, is judged by some of its images.
 
 
-def left_out(features: Tensor, targets: Tensor, rows: Tensor) -> Tensor:
-    """Predict the targets of each of these rows by a ridge regression with an intercept on all others."""
+def left_out(features: Tensor, targets: Tensor, groups: Tensor | None = None) -> Tensor:
+    """Predict each row's targets by a ridge regression with an intercept on the rows of all other groups."""
     points, targets = directions(features), targets.double()
     points -= points.mean(0)
     gram = points.T @ points
     gram.diagonal().add_((_RIDGE * gram.trace() / len(points)).clamp(min=1e-12))
-    solved = torch.linalg.solve(gram, points[rows], left=False)
-    fitted = targets.mean(0) + solved @ (points.T @ targets)
-    leverage = (solved * points[rows]).sum(1, keepdim=True) + 1 / len(points)
-    return targets[rows] - (targets[rows] - fitted) / (1 - leverage)
+    factor = torch.linalg.solve_triangular(torch.linalg.cholesky(gram), points.T, upper=False).T
+    factor = torch.cat([factor, factor.new_full((len(points), 1), len(points) ** -0.5)], 1)
+    return targets - missed_when_left_out(targets - factor @ (factor.T @ targets), factor, groups)
 
 
-def fit_temperature(reference: Tensor, own: Tensor, head: State, labels: Tensor) -> float:
+def fit_temperature(
+    reference: Tensor, own: Tensor, head: State, labels: Tensor, groups: Tensor | None = None
+) -> float:
     """Return what to divide the head's logits by, given the reference features and those that it gets."""
     if len(labels) < 2:
         return 1.0
     rows = evenly(len(labels), _MOST_LOGITS // len(head["bias"]))
     # The head is linear, so predicting its input predicts its logits, at a cost that no class adds to.
-    unseen = F.linear(left_out(reference, own, rows), head["weight"].double(), head["bias"].double())
+    unseen = F.linear(left_out(reference, own, groups)[rows], head["weight"].double(), head["bias"].double())
 
     def loss(number: int) -> float:
         one = _TEMPERATURES[number]

@@ -82,10 +82,12 @@ class ClassStatistics:
     temperature: Tensor
 
     @classmethod
-    def measure(cls, reference: Tensor, own: Tensor, labels: Tensor, temperature: float) -> "ClassStatistics":
+    def measure(
+        cls, reference: Tensor, own: Tensor, labels: Tensor, temperature: float, groups: Tensor | None = None
+    ) -> "ClassStatistics":
         """From the reference features and the task's own, of images of every class."""
         points, seed = directions(reference), _secret_seed(reference, labels)
-        unseen = _unseen_distances(points, labels, partial(cls._of_points, seed=seed))
+        unseen = _unseen_distances(points, labels, groups, partial(cls._of_points, seed=seed))
         return replace(
             cls._of_points(points, labels, seed),
             distances=_spread_of(unseen, seed),
@@ -116,7 +118,9 @@ class ClassStatistics:
             means[counts > 0].half(), counts[counts > 0], *_in_bytes(factor), rest, unset, unset, unset
         )
 
-    def with_classes(self, reference: Tensor, own: Tensor, labels: Tensor) -> "ClassStatistics":
+    def with_classes(
+        self, reference: Tensor, own: Tensor, labels: Tensor, groups: Tensor | None = None
+    ) -> "ClassStatistics":
         """The same with further classes, which `labels` number from 0."""
         points, seed = directions(reference), _secret_seed(reference, labels)
         shares = self.counts.double() / self.counts.sum()
@@ -137,7 +141,7 @@ class ClassStatistics:
             )
 
         # Old and new distances count as their images do.
-        unseen = _unseen_distances(points, labels, grown)
+        unseen = _unseen_distances(points, labels, groups, grown)
         weight = max(int(self.counts.sum()) * len(unseen) // len(labels), len(self.distances))
         old = self.distances.double().quantile(torch.linspace(0, 1, weight, dtype=torch.float64))
         return replace(
@@ -261,11 +265,17 @@ def _in_bytes(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _unseen_distances(
-    points: Tensor, labels: Tensor, measured: Callable[[Tensor, Tensor], ClassStatistics]
+    points: Tensor,
+    labels: Tensor,
+    groups: Tensor | None,
+    measured: Callable[[Tensor, Tensor], ClassStatistics],
 ) -> Tensor:
     """Return images' distances to the nearest class, each under what is `measured` without its fold."""
-    places = labels.argsort(stable=True).argsort() % _FOLDS  # Each class is divided as evenly as it can be.
-    folds = [places == fold for fold in range(min(_FOLDS, len(labels)))] if len(labels) > 1 else []
+    order = labels.argsort(stable=True)
+    keys = order if groups is None or len(groups.unique()) < 2 else groups[order]
+    dealt: dict[int, int] = {}  # Group after group, so that each class is divided as evenly as it can be.
+    places = torch.tensor([dealt.setdefault(key, len(dealt)) for key in keys.tolist()])[order.argsort()]
+    folds = [places % _FOLDS == fold for fold in range(min(_FOLDS, len(dealt)))] if len(dealt) > 1 else []
     found = [
         measured(points[~held], labels[~held]).nearest(points[held][evenly(int(held.sum()), _MOST_HELD)])
         for held in folds

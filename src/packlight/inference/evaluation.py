@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,8 +15,10 @@ from packlight.data.layouts.reading import Choices
 from packlight.data.unseen import read_for_scoring
 from packlight.errors import listing, require
 from packlight.images.decoding import UnreadableImageError
+from packlight.inference.intervals import Comparison, compare, interval
 from packlight.inference.labelling import Labeller
-from packlight.inference.scores import TOP_K, Confusion, OperatingPoint, operating_points, score
+from packlight.inference.scores import TOP_K, Accuracy, ClassScore, OperatingPoint, operating_points, score
+from packlight.inference.task_networks import TaskNetworks
 
 CALIBRATION_BINS = 15
 RANKED = 100  # The labels to ask for. A task of more classes gets no operating points.
@@ -29,6 +31,7 @@ class Mistake(NamedTuple):
     label: str
     predicted: str
     score: float
+    task: str
 
 
 class Bin(NamedTuple):
@@ -43,43 +46,47 @@ class Bin(NamedTuple):
 class Evaluation:
     """One task on one set of labelled images. `wrong` starts with the most confident mistake."""
 
-    top1: float
-    top5: float | None
-    samples: int
-    confusion: Confusion
+    accuracy: Accuracy
+    hits: dict[str, bool]  # By path, whether it got its label.
+    recall_intervals: dict[str, list[float]]  # For each class that has images.
     calibration: list[Bin]
     wrong: list[Mistake]
     unreadable: list[str]  # A message for each file that was left out.
     tasks: dict[str, int]  # How many images went to each task, the most first.
     known: float | None  # The share of the images that count as known, if the tasks can tell.
     operating_points: dict[str, list[OperatingPoint]]  # By class, if one task has answered.
+    comparison: Comparison | None = None  # With another pack.
 
     @property
     def ece(self) -> float:
         """Expected calibration error: the gap between score and top-1 in each bin, weighted by its size."""
-        return sum(one.samples * abs(one.score - one.top1) for one in self.calibration) / self.samples
+        return sum(one.samples * abs(one.score - one.top1) for one in self.calibration) / len(self.hits)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values. An undefined precision or recall is 0, as in scikit-learn."""
+        confusion = self.accuracy.confusion
         per_class = {
-            name: own._asdict() | {"precision": own.precision or 0.0, "recall": own.recall or 0.0}
-            for name, own in self.confusion.per_class().items()
+            name: own._asdict()
+            | {
+                "precision": own.precision or 0.0,
+                "recall": own.recall or 0.0,
+                "recall_interval": self.recall_intervals.get(name),
+            }
+            for name, own in confusion.per_class().items()
         }
         return {
-            "top1": self.top1,
-            "top5": self.top5,
-            "balanced_top1": self.confusion.mean_recall,
-            "samples": self.samples,
+            **self.accuracy.to_dict(),
+            **(self.comparison._asdict() if self.comparison else {}),
             "ece": self.ece,
-            "classes": list(self.confusion.classes),
+            "classes": list(confusion.classes),
             "per_class": per_class,
             "operating_points": {
                 name: [point._asdict() for point in points] for name, points in self.operating_points.items()
             },
-            "confusion": self.confusion.matrix().tolist(),
+            "confusion": confusion.matrix().tolist(),
             "tasks": self.tasks,
             "known": self.known,
-            "wrong": [mistake._asdict() for mistake in self.wrong],
+            "wrong": [dict(zip(Mistake._fields[:4], mistake, strict=False)) for mistake in self.wrong],
             "unreadable": self.unreadable,
         }
 
@@ -88,9 +95,14 @@ class Scores(dict[str, Any]):
     """What `evaluate --json` prints. A notebook shows it as a table of the classes."""
 
     def _repr_html_(self) -> str:
-        rows = [{"class": name, **own} for name, own in self["per_class"].items()]
+        rows = [
+            {"class": name, **{key: own[key] for key in ClassScore._fields}}
+            for name, own in self["per_class"].items()
+        ]
         table = tabulate(rows, "keys", "html", floatfmt=".1%", disable_numparse=[0])
-        return f"<p>Top-1 is {self['top1']:.1%} on {self['samples']:,} images.</p>{table}"
+        low, high = self["interval"]
+        top1 = f"{self['top1']:.1%} ({low:.1%} to {high:.1%})"
+        return f"<p>Top-1 is {top1} on {self['samples']:,} images.</p>{table}"
 
 
 class Evaluator:
@@ -102,12 +114,39 @@ class Evaluator:
             (one.classes, one.results) for one in pack.contents.tasks if labeller.task in (None, one.name)
         ]
         self._classes = list(dict.fromkeys(name for classes, _ in tasks for name in classes))
-        self._labels, self.split, self.notes = read_for_scoring(Path(path), tasks, split, choices)
+        found = read_for_scoring(Path(path), tasks, split, choices)
+        self._labels, self.split, self.notes = found.labels, found.split, found.notes
+        self._other: Evaluator | None = None
+        samples = found.samples(self._classes)
+        self._groups = dict(zip(samples.items, samples.group_numbers.tolist(), strict=True))
+
+    def compare_with(self, other: "Evaluator") -> None:
+        """Score another pack too, on the images that neither was trained on."""
+        both = {path: label for path, label in self._labels.items() if path in other._labels}
+        require(
+            both, "each of these images was trained on by one of the two packs, so none can compare them."
+        )
+        if len(both) < len(self._labels):
+            left_out = len(self._labels) - len(both)
+            self.notes = [*self.notes, f"{left_out:,} image(s) trained the other pack, and are not scored."]
+        self._labels, other._labels, self._other = both, both, other
+
+    def _compared(self, evaluation: Evaluation, other: Evaluation) -> Comparison:
+        paths = [path for path in evaluation.hits if path in other.hits]
+        require(paths, "no image could be read for both packs.")
+        return compare(
+            *(np.array([own[path] for path in paths]) for own in (evaluation.hits, other.hits, self._groups))
+        )
 
     def run(self, batch_size: int) -> Evaluation:
         results = self._labeller.run(list(self._labels), batch_size)
         with tqdm(results, total=len(self._labels), unit="image", leave=False, disable=None) as bar:
-            return score_predictions(bar, self._labels, self._classes)
+            found = score_predictions(bar, self._labels, self._classes, self._groups)
+        return (
+            replace(found, comparison=self._compared(found, self._other.run(batch_size)))
+            if self._other
+            else found
+        )
 
     def scores(self, evaluation: Evaluation) -> Scores:
         return Scores(task=self._labeller.task, split=self.split, **evaluation.to_dict())
@@ -117,10 +156,11 @@ def score_predictions(
     predictions: Iterable[dict[str, Any] | UnreadableImageError],
     labels: Mapping[str, str],
     classes: Sequence[str],
+    groups: Mapping[str, int],
 ) -> Evaluation:
-    """Compare what a `Labeller` with `RANKED` gives with the label of each path."""
+    """Compare what a `Labeller` with `RANKED` gives with the label of each path, which is in a group."""
     index = {name: number for number, name in enumerate(classes)}
-    answers, scores, wrong, unreadable = [], [], [], []
+    answers, scores, wrong, unreadable, hits = [], [], [], [], {}
     tasks, known, every_score = Counter[str](), list[bool | None](), list[list[float]]()
     for result in predictions:
         if isinstance(result, UnreadableImageError):
@@ -134,16 +174,20 @@ def score_predictions(
         tasks[result["task"]] += 1
         known.append(result["known"])
         scores.append(certainty)
+        hits[path] = predicted == label
         if len(classes) <= RANKED:
             by_label = {guess["label"]: guess["score"] for guess in result["top_k"]}
             every_score.append([by_label.get(name, 0.0) for name in classes])
         if predicted != label:
-            wrong.append(Mistake(path, label, predicted, certainty))
+            wrong.append(Mistake(path, label, predicted, certainty, result["task"]))
     require(scores, f"none of the {len(unreadable)} image(s) could be read: {listing(unreadable, 3)}")
-    rows = np.array(answers)
+    rows, together = np.array(answers), np.array([groups[path] for path in hits])
+    by_class = np.split(rows[:, 0].argsort(), np.unique(rows[:, 0], return_counts=True)[1].cumsum()[:-1])
     columns = np.array(every_score if len(tasks) == 1 else []).T
     return Evaluation(
-        *score(rows, classes),
+        score(rows, classes, together),
+        hits,
+        {classes[rows[own[0], 0]]: interval(rows[own, 0] == rows[own, 1], together[own]) for own in by_class},
         calibration=calibration_bins(np.array(scores), rows[:, 0] == rows[:, 1]),
         wrong=sorted(wrong, key=lambda mistake: -mistake.score),
         unreadable=unreadable,
@@ -162,3 +206,8 @@ def calibration_bins(scores: np.ndarray, hits: np.ndarray) -> list[Bin]:
     numbers = np.ceil(scores * CALIBRATION_BINS)
     members = (numbers == number for number in np.unique(numbers))
     return [Bin(int(own.sum()), float(scores[own].mean()), float(hits[own].mean())) for own in members]
+
+
+def counterpart(other: TaskNetworks, task: str | None) -> str | None:
+    """The task of another pack to compare `task` with: the one of that name, or its only one."""
+    return other.tasks[0] if task is not None and len(other.tasks) == 1 else task

@@ -16,11 +16,12 @@ from packlight.files import as_given, user_path
 from packlight.images.decoding import Given
 from packlight.images.listing import images_in
 from packlight.inference.answers import Asking
-from packlight.inference.evaluation import RANKED, Evaluator, Scores
+from packlight.inference.evaluation import RANKED, Evaluator, Scores, counterpart
 from packlight.inference.export import export_int8, export_task
 from packlight.inference.labelling import Labeller
 from packlight.inference.predictor import Predictor
 from packlight.inference.quantising import Quantised
+from packlight.inference.reviewing import review_images
 from packlight.inference.task_networks import Device, TaskNetworks
 from packlight.pack import editing
 from packlight.pack.format import is_pack, read_pack, save_pack
@@ -66,18 +67,38 @@ class Pack(TaskNetworks):
         split: str | None = None,
         device: Device = "cpu",
         thresholds: Mapping[str, float] | None = None,
+        against: "Pack | None" = None,
         **choices: Any,
     ) -> Scores:
         """What `packlight evaluate --json` prints for the labelled images at `path`.
 
-        Without `task`, each image's task is found. `choices` are a task entry's `layout`, `table` and so on.
+        Without `task`, each image's task is found. `against` is another pack to compare with. `choices` are a
+        task entry's `layout`, `table` and so on.
         """
-        labeller = Labeller(self, task, device, Asking(RANKED, thresholds=thresholds or {}))
-        evaluator = Evaluator(labeller, as_given(path), split, Choices(**choices))
+        asking, images = (
+            Asking(RANKED, thresholds=thresholds or {}),
+            (as_given(path), split, Choices(**choices)),
+        )
+        evaluator = Evaluator(labeller := Labeller(self, task, device, asking), *images)
+        if against is not None:
+            evaluator.compare_with(
+                Evaluator(Labeller(against, counterpart(against, labeller.task), device, asking), *images)
+            )
         evaluation = evaluator.run(_BATCH)
         for note in (*evaluator.notes, *evaluation.unreadable):
             log.warning("Note: %r", note)
         return evaluator.scores(evaluation)
+
+    def review(
+        self, path: str | os.PathLike[str], task: str | None = None, device: Device = "cpu", **choices: Any
+    ) -> dict[str, Any]:
+        """What `packlight review --json` prints for a task's training images at `path`."""
+        found = review_images(
+            self, self.named_or_only(task), Path(as_given(path)), Choices(**choices), device
+        )
+        for note in (*found.notes, *found.unreadable):
+            log.warning("Note: %r", note)
+        return found.to_dict()
 
     def export(
         self, task: str, path: str | os.PathLike[str], int8: str | os.PathLike[str] | None = None

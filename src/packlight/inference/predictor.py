@@ -3,15 +3,18 @@
 from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor, nn
 
 from packlight.devices import sent
 from packlight.errors import require
 from packlight.images.augment import as_batch
-from packlight.images.decoding import Given, as_item, scaled_pixels
+from packlight.images.decoding import Given, Item, as_item, scaled_pixels
 from packlight.inference.answers import Answerer, Asking
+from packlight.inference.heat_maps import overlay, placed
 from packlight.inference.routing import KNOWN_RATE
 from packlight.inference.shared_backbone import SharedBackbone
 from packlight.networks.classifier import Standardise
@@ -80,6 +83,24 @@ class Predictor:
         if task is None:
             return self._backbone.reference(images)
         return self._backbone.features(images, [self.task(task).name] * len(images))
+
+    def unadapted(self, batch: Tensor) -> Tensor:
+        """Features of a float batch that have learnt no task's labels, if the pack has a base."""
+        return self._backbone.unadapted(self._standardise(sent(batch, self._device)))
+
+    def heat_map(self, pixels: np.ndarray, task: str, label: str, size: tuple[int, int]) -> np.ndarray:
+        """The evidence for a label against the others, from 0 to 1, over an image of this width and height.
+
+        `pixels` are the image's `scaled_pixels` for the task.
+        """
+        record, weight = self.task(task), self._head(task)["weight"]
+        images = self._standardise(sent(as_batch([pixels], record.preprocess), self._device))
+        heat = self._backbone.heat(images, task, weight[record.classes.index(label)] - weight.mean(0))
+        return placed(heat[0].numpy(), record.preprocess, size)
+
+    def heat_overlay(self, item: Item, task: str, label: str, size: tuple[int, int]) -> Image.Image:
+        """That map in colour, to lay over the image."""
+        return overlay(self.heat_map(scaled_pixels(item, self.task(task).preprocess), task, label, size))
 
     @torch.no_grad()
     def logits(self, batch: Tensor, tasks: Sequence[str]) -> list[Tensor]:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from packlight.inference.intervals import interval
+
 TOP_K = 5
 _RECALLS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.99, 1.0)
 _ROUNDING_DOWN = decimal.Context(3, decimal.ROUND_FLOOR)
@@ -75,15 +77,30 @@ class Accuracy(NamedTuple):
     top5: float | None
     samples: int
     confusion: Confusion
+    interval: list[float]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **main_score(self.top1, self.interval),
+            "top5": self.top5,
+            "balanced_top1": self.confusion.mean_recall,
+            "samples": self.samples,
+        }
 
 
-def score(answers: np.ndarray, classes: Sequence[str]) -> Accuracy:
+def main_score(top1: float, within: list[float]) -> dict[str, Any]:
+    """As results hold it."""
+    return {"metric": "top1", "score": top1, "interval": within, "top1": top1}
+
+
+def score(answers: np.ndarray, classes: Sequence[str], groups: np.ndarray) -> Accuracy:
     """Score a row for each image: its label, the prediction, and 1 if the label is in the best `TOP_K`."""
     labels, predicted, in_top5 = answers.T
     cells, counts = np.unique(answers[:, :2], axis=0, return_counts=True)
     confusion = Confusion(classes, np.column_stack([cells, counts]).tolist())
     top5 = float(in_top5.mean()) if len(classes) > TOP_K else None
-    return Accuracy(float((labels == predicted).mean()), top5, len(labels), confusion)
+    hits = labels == predicted
+    return Accuracy(float(hits.mean()), top5, len(labels), confusion, interval(hits, groups))
 
 
 class OperatingPoint(NamedTuple):

@@ -12,6 +12,7 @@ from packlight.adapters import ADAPTERS
 from packlight.adapters.protocol import ByRow, Factors
 from packlight.devices import sent
 from packlight.errors import require
+from packlight.inference.heat_maps import evidence
 from packlight.inference.mixing import Mixing, UnmixableError
 from packlight.inference.reference import Reference
 from packlight.networks.classifier import Pool
@@ -64,7 +65,7 @@ class SharedBackbone:
     @torch.no_grad()
     def reference(self, images: Tensor) -> Tensor:
         with self._lock:
-            self._reference = self._reference or Reference(self.network, self._unadapted, images)
+            self._reference = self._reference or Reference(self.network, self._last, images)
             return self._reference(images)
 
     @torch.no_grad()
@@ -85,7 +86,20 @@ class SharedBackbone:
         order = torch.tensor([row for rows in groups.values() for row in rows]).argsort()
         return torch.cat(found)[sent(order, self._device)]
 
-    def _unadapted(self, images: Tensor) -> Tensor:
+    @torch.no_grad()
+    def unadapted(self, images: Tensor) -> Tensor:
+        """Features that no task's adapter has shaped: those of the stages, or else the reference ones."""
+        if not self.contents.spec.stages:
+            return self.reference(images)
+        with self._lock:
+            return self._alone(None, images)
+
+    def heat(self, images: Tensor, task: str, direction: Tensor) -> Tensor:
+        """Where the images move the task's features in this direction."""
+        with self._lock:
+            return evidence(self.network, images, lambda own: self._alone(task, own) @ direction)
+
+    def _last(self, images: Tensor) -> Tensor:
         return own_features(self.network, self._alone(None, images))
 
     def _alone(self, task: str | None, images: Tensor) -> Tensor:

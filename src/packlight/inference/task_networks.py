@@ -55,6 +55,14 @@ class TaskNetworks:
         """The head, seal, recorded results and other records of a task."""
         return self.contents.task(name)
 
+    def named_or_only(self, name: str | None) -> str:
+        """That task's name, or without one the pack's only task."""
+        require(
+            name is not None or len(self.tasks) == 1,
+            f"the pack has several tasks. Choose one with --task: {listing(self.tasks, 50)}.",
+        )
+        return self.task(self.tasks[0] if name is None else name).name
+
     def number(self, name: str) -> int:
         """The task's number in the owner maps, from 1."""
         return self.contents.number(name)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,7 +17,9 @@ from packlight.files import user_path
 from packlight.images.decoding import Item
 from packlight.images.listing import images_in
 from packlight.inference.amending import batches_of
+from packlight.inference.intervals import interval
 from packlight.inference.pack import Pack
+from packlight.inference.scores import main_score
 from packlight.networks.backbones import build_backbone
 from packlight.networks.classifier import Standardise, classifier
 from packlight.networks.published_head import published_classes, published_head
@@ -107,8 +110,9 @@ def pruned_first_task(settings: PackNetSettings, data: TaskData, dtype: torch.dt
         match_statistics(network, teacher, next(iter(batches_of(fitting, way))))
         kept = {one: ledger.owners[key] == ledger.current for key, one in ledger.weights().items()}
         teach(network, teacher, kept, batches(fitting), math.ceil(len(fitting) / _BATCH))
+    agree = (torch.cat([*answers(scored)]) == before).numpy()
     results = {
-        "top1": float((torch.cat([*answers(scored)]) == before).double().mean()),
+        **main_score(float(agree.mean()), interval(agree, np.arange(len(agree)))),
         "samples": len(scored),
         "evaluated_on": AGREEMENT + ("" if folder else ", on the run's images"),
         "prune_ratio": ratio,

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from packlight.networks.head_fitting import spreads
+from packlight.networks.leaving_out import groups_by_class, missed_when_left_out
 from packlight.networks.state import State
 
 RIDGES = (0.3, 0.1, 0.03, 0.01)  # Times an image's mean squared length. The first suits few images.
@@ -30,7 +31,10 @@ class Calibration(NamedTuple):
 class Ridge:
     """A regression from N x F features to one-hot labels. If it is `evened`, all classes weigh the same."""
 
-    def __init__(self, features: Tensor, labels: Tensor, classes: int, evened: bool) -> None:
+    def __init__(
+        self, features: Tensor, labels: Tensor, classes: int, evened: bool, groups: Tensor | None = None
+    ) -> None:
+        self._groups = groups
         features, self._labels, self._evened = features.cpu().double(), labels.cpu(), evened
         self._counts = self._labels.bincount(minlength=classes).double()
         weights = 1 / self._counts[self._labels] if evened else features.new_ones(len(labels))
@@ -49,23 +53,22 @@ class Ridge:
         self._along = axes * self._squares.sqrt() if is_wide else self._points @ axes
 
     def _fit(self, ridge: float) -> tuple[Tensor, Tensor]:
-        """What it misses of each image's target, and each image's leverage."""
-        shrunk, roots = self._along / (self._squares + ridge * self._length), self._weights.sqrt()
-        fitted = shrunk @ (self._along.T @ (roots * self._targets)) / roots
-        leverage = (shrunk * self._along).sum(1, keepdim=True) + self._weights / len(roots)
-        return self._targets - fitted, leverage
+        """What it misses of each weighted target, and the factor of its fit, with the intercept."""
+        factor = self._along / (self._squares + ridge * self._length).sqrt()
+        targets = self._weights.sqrt() * self._targets
+        missed = targets - factor @ (factor.T @ targets)
+        return missed, torch.cat([factor, (self._weights / len(factor)).sqrt()], 1)
 
     def head(self, calibration: Calibration) -> State:
-        missed = self._weights.sqrt() * self._fit(calibration.ridge)[0]
-        slopes = missed.T @ self._points / (calibration.ridge * self._length)
+        slopes = self._fit(calibration.ridge)[0].T @ self._points / (calibration.ridge * self._length)
         weight = calibration.scale * slopes / self._spreads
         bias = calibration.scale * self._shares + torch.tensor(calibration.shifts) - weight @ self._centre
         return {"weight": weight.float().contiguous(), "bias": (bias - bias.mean()).float()}
 
     def left_out(self, ridge: float = RIDGES[0]) -> Tensor:
-        """The outputs for each image, had the regression not seen it."""
-        missed, leverage = self._fit(ridge)
-        return self._shares + self._targets - missed / (1 - leverage).clamp(min=1e-9)
+        """The outputs for each image, had the regression not seen it or its group."""
+        missed = missed_when_left_out(*self._fit(ridge), self._groups) / self._weights.sqrt()
+        return self._shares + self._targets - missed
 
     def best_ridge(self) -> float:
         """The largest of those with which most left-out images are right."""
@@ -79,7 +82,8 @@ class Ridge:
     def calibration(self) -> Calibration:
         """What makes the left-out outputs the best logits. Only an `evened` head gets shifts."""
         outputs = self.left_out(ridge := self.best_ridge())
-        judged = self._counts > 1  # Left out, a class's only image has no class.
+        # Left out, a class's only group has no class.
+        judged = groups_by_class(self._labels, self._groups, len(self._counts)) > 1
         weights = judged.double()
         if self._evened and judged.any():  # Each class counts as their harmonic mean of images.
             weights /= self._counts.clamp(min=1) * (1 / self._counts[judged]).mean()

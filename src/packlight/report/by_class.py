@@ -1,16 +1,18 @@
 """A confusion matrix as tables, the same for an evaluation and for a task of a run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import pandas as pd
 
 from packlight.inference.scores import ClassScore, Confusion, OperatingPoint
 
 
-def scores_table(confusion: Confusion) -> pd.DataFrame:
+def scores_table(confusion: Confusion, intervals: Mapping[str, list[float]] | None = None) -> pd.DataFrame:
     """A row for each class that has images or was predicted, the lowest recall first."""
     scores = {name: own for name, own in confusion.per_class().items() if own.samples or own.predictions}
     table = pd.DataFrame(list(scores.values()), list(scores), ClassScore._fields).rename_axis("class")
+    if intervals:
+        table.insert(2, "recall_interval", pd.Series([*map(intervals.get, scores)], table.index, object))
     return table.astype({"precision": float, "recall": float}).sort_values("recall", kind="stable")
 
 
@@ -30,3 +32,9 @@ def confusions_table(confusion: Confusion) -> pd.DataFrame:
     """A row for each pair of a label and another prediction, the most frequent first."""
     cells = [(label, predicted, count) for label, predicted, count in confusion.cells() if label != predicted]
     return pd.DataFrame(cells, columns=["label", "predicted", "samples"]).set_index("label")
+
+
+def links_of(scores: pd.DataFrame, pictured: Iterable[str]) -> list[str | None]:
+    """For each row, where a page has the pictures of that class, given those that it has in order."""
+    places = {name: f"#class-{number}" for number, name in enumerate(pictured, start=1)}
+    return [*map(places.get, scores.index)]

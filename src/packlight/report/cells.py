@@ -5,12 +5,16 @@ from typing import Any
 
 import pandas as pd
 
-from packlight.report.text import printable
+from packlight.report.text import as_range, printable
 
 _PERCENT = "{:.1%}".format
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "top1": ("top-1", _PERCENT),
     "top1_without_task": ("top-1, task unnamed", _PERCENT),
+    "interval": ("95% interval", as_range),
+    "interval_without_task": ("95% interval, unnamed", as_range),
+    "recall_interval": ("95% interval", as_range),
+    "known": ("known", _PERCENT),
     "share": ("share", _PERCENT),
     "top5": ("top-5", _PERCENT),
     "test_top1": ("test top-1", _PERCENT),
@@ -60,7 +64,11 @@ def _column(name: str, values: Any) -> list[str]:
 
 
 def _texts(title: str, values: Any, show: Callable[[Any], str]) -> list[str]:
-    return [printable(title), *("" if pd.isna(value) else printable(show(value)) for value in values)]
+    return [printable(title), *("" if is_missing(value) else printable(show(value)) for value in values)]
+
+
+def is_missing(value: Any) -> bool:
+    return not isinstance(value, list) and pd.isna(value)
 
 
 def any_text() -> Any:

@@ -70,7 +70,7 @@ def history_figure(run: Run) -> Figure:
 
 
 def pruning_figure(run: Run) -> Figure:
-    """Each task's top-1 before pruning, after pruning and after retraining."""
+    """Each task's top-1 before pruning, after pruning and, with its 95% interval, after retraining."""
     tasks = {name: task for name, task in run.tasks.items() if "after_pruning" in task}
     values = 100 * np.array([[task[moment] for moment in tables.MOMENTS] for task in tasks.values()])
     figure, (axes,) = _panels(1, 9, 3.6)
@@ -78,6 +78,9 @@ def pruning_figure(run: Run) -> Figure:
     axes.plot(places.T, values.T, color="0.8")
     for x, y, (_, colour, marker) in zip(places.T, values.T, _MOMENT_STYLES, strict=True):
         axes.plot(x, y, marker, color=colour)
+    for place, task in zip(places[:, -1], tasks.values(), strict=True):
+        if task.get("interval"):
+            axes.vlines(place, *100 * np.array(task["interval"]), color="C0", alpha=0.5)
     _name_ticks(axes, list(tasks))
     axes.set_ylabel(_TOP1)
     _legend(figure, axes.lines[-3:], [name for name, _, _ in _MOMENT_STYLES])

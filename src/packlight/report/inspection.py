@@ -55,7 +55,7 @@ def as_text(found: dict[str, Any]) -> str:
     tasks, weights = found["tasks"], found["weights"]
     on_base, masks = "base" in weights, any(task["weights_masked"] for task in tasks.values())
     rest, said, counted = ("base", "a shared base", "masked") if on_base else ("free", "free", "owned")
-    columns = {"top1": "top-1", "top5": "top-5"}
+    columns = {"top1": "top-1", "interval": "95% interval", "top5": "top-5"}
     columns |= {"adapter": "adapter", "own_bytes": "bytes"} if on_base else {"weights_owned": "weights owned"}
     columns |= {"weights_masked": "weights masked"} if masks else {}
     by_task = table(

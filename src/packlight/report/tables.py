@@ -61,7 +61,8 @@ def _test_scores(runs: Sequence[Run]) -> list[float]:
 def tasks_table(run: Run) -> pd.DataFrame:
     """A row for each finished task."""
     weights = ["prune_ratio", "weights_owned", "weights_masked"]
-    columns = ["top1", "top1_without_task", "top5", *MOMENTS[:2], *weights, "samples", "evaluated_on"]
+    scores = ["top1", "interval", "top1_without_task", "interval_without_task", "top5"]
+    columns = [*scores, *MOMENTS[:2], *weights, "samples", "evaluated_on"]
     table = pd.DataFrame(list(run.tasks.values()), list(run.tasks), columns).rename_axis("task")
     if run.results.get("base"):  # Then no task owns any.
         table["weights_owned"] = None

@@ -5,11 +5,13 @@ from typing import Any
 
 from tabulate import tabulate
 
+from packlight.inference.intervals import Comparison
 from packlight.inference.scores import recorded_confusions
 
 _COLUMNS = {
     "before_update": "before update",
     "top1": "top-1",
+    "interval": "95% interval",
     "top1_without_task": "task unnamed",
     "top5": "top-5",
     "before_pruning": "before pruning",
@@ -22,7 +24,7 @@ _COLUMNS = {
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
-    """Aligned columns. Floats show as percentages, and None as a dash."""
+    """Aligned columns. Floats show as percentages, a list as their interval, and None as a dash."""
     # The header goes in as a row, because tabulate would widen each column by two around a header.
     cells = [[_cell(value) for value in row] for row in (header, *rows)]
     textual = [any(isinstance(row[column], str) for row in rows) for column in range(len(header))]
@@ -50,6 +52,8 @@ def summary(results: dict[str, Any]) -> str:
         for name, task in tasks.items()
     ]
     totals = [f"mean top-1 {_cell(results['mean_top1'])}"]
+    if "mean_interval" in results:
+        totals[0] += f" ({as_range(results['mean_interval'])})"
     if "mean_top1_without_task" in results:
         totals.append(f"{_cell(results['mean_top1_without_task'])} with the task unnamed")
     if results.get("backward_transfer") is not None:
@@ -57,7 +61,17 @@ def summary(results: dict[str, Any]) -> str:
     if "weights" in results:
         totals.append(_unowned(results["weights"]))
     lines = [table(["task", *(_COLUMNS[key] for key in keys)], rows), "", ", ".join(totals)]
-    return "\n".join([*lines, *_what_top1_hides(results)])
+    return "\n".join([*lines, *_updates(tasks), *_what_top1_hides(results)])
+
+
+def as_range(interval: Sequence[float]) -> str:
+    return f"{100 * interval[0]:.1f} to {interval[1]:.1%}"
+
+
+def _updates(tasks: dict[str, dict[str, Any]]) -> Iterator[str]:
+    for name, task in tasks.items():
+        if "against_old" in task:
+            yield Comparison(**task["against_old"]).in_words(f"The update of {name!r}", "the old task")
 
 
 def _what_top1_hides(results: dict[str, Any]) -> Iterator[str]:
@@ -84,4 +98,6 @@ def _cell(value: Any) -> str:
         return f"{value:.1%}"
     if isinstance(value, int):
         return f"{value:,}"
+    if isinstance(value, list):
+        return as_range(value)
     return "-" if value is None else printable(str(value))

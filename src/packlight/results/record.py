@@ -7,11 +7,15 @@ from operator import or_
 from statistics import fmean
 from typing import Any
 
+from packlight.inference.intervals import mean_interval
+
 RESULTS_VERSION = 2
 AGREEMENT = "agreement with the dense network"  # What stands in for accuracy without labels.
 _BY_TASK = ("tasks", "matrix", "confusion")
 # A task's scores when the pack must find it. They depend on the other tasks, so they are not stored with it.
-WITHOUT_TASK = ("top1_without_task", "samples_without_task", "mistaken_for")
+WITHOUT_TASK = ("top1_without_task", "interval_without_task", "samples_without_task", "mistaken_for")
+HITS_BEFORE = "hits_before"  # 1 or 0 for each validation image, until the updated task is scored on them.
+_OF_AN_UPDATE = ("before_update", "against_old", HITS_BEFORE)
 LARGEST_MATRIX = 255  # With more tasks, the accuracy matrix holds only what was measured.
 
 
@@ -36,7 +40,7 @@ class Record:
     def for_pack(self, task: str) -> dict[str, Any]:
         """The results that stay with a task, which say nothing of a task that it replaced."""
         own = self.tasks.get(task, {})
-        return {key: value for key, value in own.items() if key not in ("before_update", *WITHOUT_TASK)}
+        return {key: value for key, value in own.items() if key not in (*_OF_AN_UPDATE, *WITHOUT_TASK)}
 
     def seconds_by_task(self) -> dict[str, float]:
         seconds: dict[str, float] = {}
@@ -108,8 +112,14 @@ def join_records(parts: list[dict[str, Any]]) -> dict[str, Any]:
 def accuracy_results(tasks: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """The part that the results of `fit`, `validate` and `test` share."""
     labelled = (task for task in tasks.values() if not task.get("evaluated_on", "").startswith(AGREEMENT))
-    scores = [task["top1"] for task in labelled if task.get("top1") is not None]
-    return {"format_version": RESULTS_VERSION, "tasks": tasks, "mean_top1": fmean(scores) if scores else None}
+    scored = [task for task in labelled if task.get("top1") is not None]
+    scores, intervals = ([task.get(key, ()) for task in scored] for key in ("top1", "interval"))
+    found = {
+        "format_version": RESULTS_VERSION,
+        "tasks": tasks,
+        "mean_top1": fmean(scores) if scores else None,
+    }
+    return found | ({"mean_interval": mean_interval(scores, intervals)} if scores and all(intervals) else {})
 
 
 def weight_totals(total: int, owned: int, base: bool) -> dict[str, int]:

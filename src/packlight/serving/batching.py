@@ -5,7 +5,9 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from packlight.images.pictures import data_uri
 from packlight.inference.answers import Asking, Views
+from packlight.inference.heat_maps import overlay
 from packlight.inference.predictor import Predictor
 
 MAX_BATCH = 32
@@ -17,6 +19,14 @@ class Job(NamedTuple):
     predictor: Predictor
     views: Views
     task: str | None
+    heat_size: tuple[int, int] | None = None  # The width and height of the heat map, if one is wanted.
+
+    def completed(self, line: dict[str, Any]) -> dict[str, Any]:
+        if self.heat_size is None:
+            return line
+        pixels = self.views[self.predictor.task(line["task"]).preprocess]
+        heat = self.predictor.heat_map(pixels, line["task"], line["label"], self.heat_size)
+        return {**line, "heat_map": data_uri(overlay(heat))}
 
 
 class Batcher:
@@ -40,6 +50,7 @@ class Batcher:
             images, tasks = [job.views for job in own.values()], [job.task for job in own.values()]
             try:
                 answers = predictor.answerer.answers(images, tasks, self._asking)
+                answers = list(map(Job.completed, own.values(), answers))
             except Exception as error:  # These requests get status 500, and the server goes on.
                 for line in own:
                     line.set_exception(error)

@@ -12,6 +12,7 @@ from starlette.types import Message
 
 from packlight.errors import PacklightError, listing
 from packlight.images.decoding import Item, UnreadableImageError, as_item, opened
+from packlight.images.pictures import picture
 from packlight.serving.batching import Job
 from packlight.serving.live_pack import LivePack
 
@@ -23,8 +24,8 @@ SMALL_BYTES, MAX_LARGE_UPLOADS = 1_000_000, 16
 SMALL_PIXELS = 13_000_000
 # These decoders take 12 to 24 bytes a pixel, where PNG's takes 4. At these sizes that is nearly a gigabyte.
 MAX_PIXELS_BY_FORMAT = {"AVIF": 70_000_000, "HEIF": 70_000_000, "WEBP": 52_000_000, "JPEG2000": 35_000_000}
-_MAX_PARTS = 16
-_USAGE = "Send a multipart form with the file `image`, and optionally the text `task`."
+_MAX_PARTS, _HEAT_SIDE = 16, 128
+_USAGE = "Send a multipart form with the file `image`, and optionally the texts `task` and `heat_map`."
 _TOO_LARGE = f"The upload is past the limit of {MAX_BYTES // 10**6} MB."
 
 
@@ -87,19 +88,20 @@ class Intake:
             cause = f"The upload did not arrive within {UPLOAD_SECONDS} seconds."
             raise HTTPException(408, cause, {"Connection": "close"}) from None
 
-    def _decode_if_small(self, image: UploadFile, task: str | None) -> Job | None:
+    def _decode_if_small(self, image: UploadFile, task: str | None, heat: bool) -> Job | None:
         with opened(_item(image), follow_metadata=False) as (header, _):
             pixels, kind = header.width * header.height, header.format or ""
         if pixels > (most := MAX_PIXELS_BY_FORMAT.get(kind, pixels)):
             raise HTTPException(413, f"The limit for {kind} is {most:,} pixels. Send a JPEG or a PNG.")
-        return self._decode(image, task) if pixels <= SMALL_PIXELS else None
+        return self._decode(image, task, heat) if pixels <= SMALL_PIXELS else None
 
-    def _decode(self, image: UploadFile, task: str | None) -> Job:
+    def _decode(self, image: UploadFile, task: str | None, heat: bool) -> Job:
         predictor = self._pack.predictor
         if task is None and not predictor.answerer.finds_tasks:
             raise HTTPException(400, "Name a `task`. This pack lacks the statistics that would find it.")
         task = predictor.answerer.settled(task and predictor.task(task).name)
-        return Job(predictor, predictor.answerer.views(_item(image), task), task)
+        size = picture(_item(image), _HEAT_SIDE).size if heat else None
+        return Job(predictor, predictor.answerer.views(_item(image), task), task, size)
 
 
 def _item(image: UploadFile) -> Item:
@@ -116,12 +118,16 @@ def _check_headers(request: Request) -> None:
         raise HTTPException(413, _TOO_LARGE)
 
 
-def _fields(form: FormData) -> tuple[UploadFile, str | None]:
-    if odd := [name for name in form if name not in ("image", "task") or len(form.getlist(name)) > 1]:
+def _fields(form: FormData) -> tuple[UploadFile, str | None, bool]:
+    if odd := [
+        name for name in form if name not in ("image", "task", "heat_map") or len(form.getlist(name)) > 1
+    ]:
         raise HTTPException(400, f"The form has an unknown or repeated field: {listing(odd)}. {_USAGE}")
     image, task = form.get("image"), form.get("task", "")
     if isinstance(image, str):
         raise HTTPException(400, f"`image` is text, and the server reads no path or URL. {_USAGE}")
     if image is None or not isinstance(task, str):
         raise HTTPException(400, _USAGE)
-    return image, task or None
+    if (heat := form.get("heat_map", "false")) not in ("true", "false"):
+        raise HTTPException(400, "`heat_map` is true or false.")
+    return image, task or None, heat == "true"

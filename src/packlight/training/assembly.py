@@ -53,7 +53,7 @@ class Assembly(Method):
         Without `data`, there must be such a checkpoint, whose tasks are taken as they are.
         """
         stored = self._stored
-        selected = data.select(not stored or stored.plan.holds_out_by_content) if data else []
+        selected = [] if data is None else data.select(stored.plan.apart) if stored else data.select()
         context = _context(trainer, data, selected, stored)
         built = self._build_network(context, training)
         if stored is None:

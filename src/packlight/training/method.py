@@ -185,7 +185,8 @@ class Method(LightningModule):
 
     def recorded_settings(self, task: str) -> dict[str, Any]:
         """What a task records of its training. Tasks that are added to its pack follow some of it."""
-        return {"pretrained": self.run_plan.pretrained, **hold_out_entry(self.data.tasks[task].splits)}
+        held = hold_out_entry(self.data.tasks[task].splits, self.data.choices(task))
+        return {"pretrained": self.run_plan.pretrained, **held}
 
     def identity(self) -> dict[str, Any]:
         """What a checkpoint and a config must agree on, beside the plan."""

@@ -139,7 +139,7 @@ class TaskModule(Saving):
         elif self._built_for is None or (training and self._built_for == "scoring"):
             self._assemble(trainer, data if training or not self._stored else None, training, convert)
         plan = self.run_plan
-        data.serve(self.progress, self.tasks, plan.holds_out_by_content, held_split=bool(plan.patience))
+        data.serve(self.progress, self.tasks, plan.apart, held_split=bool(plan.patience))
         if training:
             require(
                 data.tasks.keys() == self.tasks.keys(),

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from packlight.data.datamodule import TaskInfo
+from packlight.data.splitting import Apart
 from packlight.distill.mixing import Mix
 from packlight.networks.classifier import Preprocess
 from packlight.training.schedule import Phase
@@ -51,6 +52,7 @@ class Plan:
     seed: int
     preprocess: Preprocess  # The backbone's own. Each task has its own way to fill that input.
     holds_out_by_content: bool = True
+    holds_out_groups: bool = False
     frozen: list[str]  # The keys of the backbone's tensors that never change.
     label_smoothing: float
     clip_norm: float
@@ -71,6 +73,10 @@ class Plan:
     probed: list[str] = field(default_factory=list)  # The groups whose rates then shrink.
     tasks: dict[str, TaskPlan]
     phases: list[Phase]
+
+    @property
+    def apart(self) -> Apart:
+        return self.holds_out_by_content, self.holds_out_groups
 
     def to_dict(self) -> dict[str, Any]:
         tasks = {

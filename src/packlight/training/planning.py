@@ -83,6 +83,7 @@ def make_plan(
         backbone=settings.backbone.to_dict(),
         sharing="All its weights train.",
         preprocess=preprocess,
+        holds_out_groups=True,
         frozen=sorted(frozen),
         tasks={name: TaskPlan(**vars(task)) for name, task in tasks.items()},
         phases=phases,

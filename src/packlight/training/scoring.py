@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torchmetrics import CatMetric
 
 from packlight.data.batches import PADDING, Batch
 from packlight.data.datamodule import Task, data_of
+from packlight.devices import sent
 from packlight.errors import DivergedError
 from packlight.inference.scores import TOP_K, score
 from packlight.networks.classifier import as_floats
@@ -30,6 +32,7 @@ class Scorer(Part):
         self._network_of, self._layers = network_of, layers
         self.by_task: dict[str, dict[str, Any]] = {}  # The scores of the latest validation or test.
         self.means: dict[str, float] = {}  # Their means, until the next epoch starts.
+        self.hits: dict[str, np.ndarray] = {}  # Whether each image was right, in the latest `evaluate`.
 
     def evaluate(self, tasks: Iterable[str], split: str) -> dict[str, dict[str, Any]]:
         """Score tasks on a whole split, outside Lightning's loops. Every rank must call it."""
@@ -39,6 +42,7 @@ class Scorer(Part):
         with evaluating(self._layers):
             for batch in data.evaluation_batches(tasks, split):
                 scoring.update(batch.to(self.trainer.strategy.root_device))
+        self.hits = scoring.hits
         return scoring.compute()
 
     def top1(self, task: str) -> float:
@@ -75,6 +79,7 @@ class Scoring:
     def __init__(self, tasks: dict[str, Task], split: str, network_of: Callable[[str], Network]) -> None:
         self._tasks, self.split, self._network_of = tasks, split, network_of
         self._scores: dict[str, _TaskScore] = {}
+        self.hits: dict[str, np.ndarray] = {}  # By task, once they are computed.
 
     def update(self, batch: Batch) -> None:
         if batch.task not in self._scores:
@@ -82,27 +87,41 @@ class Scoring:
             self._scores[batch.task] = _TaskScore(self._tasks[batch.task].classes, batch.labels.device)
         # Without autocast, so that a reported accuracy is that of the network in the pack.
         with torch.autocast(batch.pixels.device.type, enabled=False):
-            self._scores[batch.task].update(self._network(as_floats(batch.pixels)).float(), batch.labels)
+            self._scores[batch.task].update(self._network(as_floats(batch.pixels)).float(), batch)
 
     def compute(self) -> dict[str, dict[str, Any]]:
-        return {
-            name: {**score.compute(name), "evaluated_on": self._tasks[name].splits.origins[self.split]}
-            for name, score in self._scores.items()
-        }
+        found = {}
+        for name, own in self._scores.items():
+            task, answers = self._tasks[name], own.answers(name)
+            groups = task.stores[self.split].samples.group_numbers[answers[:, 3]]
+            accuracy, self.hits[name] = (
+                score(answers[:, :3], task.classes, groups),
+                answers[:, 0] == answers[:, 1],
+            )
+            found[name] = {
+                **accuracy.to_dict(),
+                "confusion_counts": accuracy.confusion.counts,
+                "evaluated_on": task.splits.origins[self.split],
+            }
+        return found
 
 
 class _TaskScore:
     def __init__(self, classes: list[str], device: torch.device) -> None:
         self._classes, self._answers = classes, CatMetric(nan_strategy="disable").to(device)
 
-    def update(self, logits: Tensor, labels: Tensor) -> None:
+    def update(self, logits: Tensor, batch: Batch) -> None:
+        assert batch.rows is not None
+        labels, rows = batch.labels, sent(batch.rows, logits.device)
         in_top5 = (logits.topk(min(TOP_K, len(self._classes))).indices == labels[:, None]).any(1)
-        self._answers.update(torch.stack([labels, logits.argmax(1), in_top5, logits.isfinite().all(1)], 1))
+        self._answers.update(
+            torch.stack([labels, logits.argmax(1), in_top5, rows, logits.isfinite().all(1)], 1)
+        )
 
-    def compute(self, task: str) -> dict[str, Any]:
-        answers = self._answers.compute().view(-1, 4).long().cpu().numpy()
-        if not answers[:, 3].all():
+    def answers(self, task: str) -> np.ndarray:
+        """The rows that `score` takes, in the split's order, and each one's place in it."""
+        answers = self._answers.compute().view(-1, 5).long().cpu().numpy()
+        if not answers[:, 4].all():
             raise DivergedError(task)
-        top1, top5, samples, confusion = score(answers[answers[:, 0] != PADDING, :3], self._classes)
-        scores = {"top1": top1, "top5": top5, "balanced_top1": confusion.mean_recall, "samples": samples}
-        return {**scores, "confusion_counts": confusion.counts}
+        answers = answers[answers[:, 0] != PADDING]
+        return answers[answers[:, 3].argsort(), :4]

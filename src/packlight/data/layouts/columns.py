@@ -31,6 +31,10 @@ _NAMES = {
         "(label|class|category|target)(id|index|idx|number)",
     ),
     "split": ("split", "is(valid|val|validation|train|training|trainingimage|test)"),
+    "group": tuple(
+        f"({own})(id|name|number|no)?"
+        for own in ("patient|subject|participant", "group", "video|sequence|clip")
+    ),
     "box": ("xmin|x1|bbox",),
     "maybe split": ("(data)?(set|subset|split)s?|partition|usage|phase|stage|mode",),
     "incidental": (
@@ -60,12 +64,16 @@ def is_header(cells: Sequence[str]) -> bool:
 
 
 def is_known(cell: str) -> bool:
-    return any(_named([cell], role) for role in _NAMES if role != "incidental")
+    return any(_named([cell], role) for role in _NAMES if role not in ("incidental", "group"))
 
 
 def is_incidental(name: str) -> bool:
     """Whether a column of this name tells of the file, as its size or its author, and is never the label."""
     return bool(_named([name], "incidental"))
+
+
+def is_group(name: str) -> bool:
+    return bool(_named([name], "group"))
 
 
 def _named(header: Sequence[str], role: str) -> list[int]:
@@ -96,7 +104,7 @@ class ColumnFinder:
     def all(self) -> Columns:
         path, named = self.path, self._one("label", _named(self.header, "label"))
         values = list(map(set, self.cells))
-        rest = [n for n, name in enumerate(self.header) if name and n not in (path, named)]
+        rest = [n for n, name in enumerate(self.header) if name and n not in (path, named, self.given_group)]
         by_values = [
             n
             for n in rest
@@ -122,6 +130,18 @@ class ColumnFinder:
             and len(values[label or 0]) < len(self.cells[path])  # Or they are hashes or captions.
         )
         return Columns(path, [label or 0], split, not is_list)
+
+    @property
+    def given_group(self) -> int | None:
+        """The column that `group_column` names, if this table has it."""
+        wanted = (self.choices.group_column or "").strip().casefold()
+        return next((n for n, name in enumerate(self.header) if wanted and name.casefold() == wanted), None)
+
+    def group(self, labels: Sequence[int]) -> int | None:
+        """That column, or else one that is named like a group and is none of the `labels`."""
+        if self.choices.grouping:
+            return self.given_group
+        return next((n for n in _named(self.header, "group") if n not in labels), None)
 
     @property
     def is_numbered(self) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from packlight.data.layouts.archives import ARCHIVE_SUFFIXES, is_archive, unpacked
 from packlight.data.layouts.folders import EXPECTED, FolderReader
+from packlight.data.layouts.grouping import add_groups
 from packlight.data.layouts.label_files import LabelFiles
 from packlight.data.layouts.label_text import spellings
 from packlight.data.layouts.locating import Locator, tidy
@@ -38,8 +39,10 @@ def read_images(root: Path, choices: Choices, known: Collection[str] = ()) -> Re
         raise ambiguous(f"{root} has archives, and no images.", readings)
     if choices.layout:
         reading = FolderReader(folder, choices.layout, known).read()
+        tables = LabelFiles(folder, choices).with_groups if choices.group_column else []
     else:
-        reading = _of_folder(folder, choices, known)
+        reading, tables = _of_folder(folder, choices, known)
+    add_groups(reading, tables, choices, tidy(root))
     if choices.images is None:
         _refuse_twins(reading)
     _account_for_the_rest(reading, folder)
@@ -78,10 +81,13 @@ def _of_table(file: Path, choices: Choices, known: Collection[str]) -> Reading:
         f"{file} looks like a sample submission, not labels. If they are true, set `label_column`.",
     )
     unlabelled = [path for path in rows if path not in labels]
-    return Reading(f"{file.name} ({table.description})", labels, table.notes, unlabelled)
+    reading = Reading(f"{file.name} ({table.description})", labels, table.notes, unlabelled)
+    add_groups(reading, [table], choices, file.parent)
+    return reading
 
 
-def _of_folder(folder: Folder, choices: Choices, known: Collection[str]) -> Reading:
+def _of_folder(folder: Folder, choices: Choices, known: Collection[str]) -> tuple[Reading, list[Table]]:
+    """And the tables that may have groups."""
     files, failure = LabelFiles(folder, choices), None
     reader = None
     try:
@@ -126,11 +132,11 @@ def _of_folder(folder: Folder, choices: Choices, known: Collection[str]) -> Read
                 {f"layout: {layout}": "the folders are right"}
                 | {f"table: {folder.relative(str(one.file))}": "the table is right" for one in tables},
             )
-        return Reading(files.description(tables), by_table, files.notes)
+        return Reading(files.description(tables), by_table, files.notes), files.with_groups or tables
     if failure:
         raise PacklightError("\n".join([str(failure), *files.notes]))
     by_folder.notes += files.notes
-    return by_folder
+    return by_folder, files.with_groups or tables
 
 
 def _labelled(rows: dict[str, Row]) -> dict[str, Label]:

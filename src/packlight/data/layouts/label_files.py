@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
+from packlight.data.layouts.columns import is_group
 from packlight.data.layouts.label_text import spellings
 from packlight.data.layouts.locating import Locator
 from packlight.data.layouts.names import PLAIN_SPLITS, names_labels, names_no_labels, split_in
@@ -22,6 +23,7 @@ class LabelFiles:
     def __init__(self, root: Folder, choices: Choices) -> None:
         self._root, self._choices, self._locator = root, choices, Locator(lambda: root)
         self.sure, self.unsure, self.notes = list[Table](), list[Table](), list[str]()
+        self.with_groups: list[Table] = []  # Those that have the column which `group_column` names.
         self._errors, self._understood = dict[Path, str](), set[Path]()
         if choices.table:
             file = Path(root.path, choices.table)
@@ -52,7 +54,9 @@ class LabelFiles:
 
     def _table(self, file: Path) -> Table:
         hint = split_in(*self._name(file.with_suffix("")).split("/"))
-        return Table(file, self._choices, self._locator, hint)
+        table = Table(file, self._choices, self._locator, hint)
+        self.with_groups += [table] if table.has_given_group else []
+        return table
 
     def _consider(self, file: Path) -> None:
         if not file.stat().st_size:
@@ -73,7 +77,8 @@ class LabelFiles:
             self.unsure.append(table)
             return
         if not columns.labels and not (table.hint or columns.split is not None):
-            if file.suffix.lower() not in (".parquet", *SPREADSHEETS):  # Text may have labels in any shape.
+            # Text may have labels in any shape.
+            if file.suffix.lower() not in (".parquet", *SPREADSHEETS) and not table.has_given_group:
                 self._understood.remove(file)
             return
         if columns.labels and not table.names_files and not table.repeats_labels():
@@ -100,7 +105,9 @@ class LabelFiles:
                 raise ambiguous(
                     f"{self._name(table.file)} in {self._root.path} lists the images, and its "
                     f"{listing(columns, 3)} may be their labels.",
-                    folders | {f"label_column: {name}": f"such as {own}" for name, own in columns.items()},
+                    folders
+                    | {f"label_column: {name}": f"such as {own}" for name, own in columns.items()}
+                    | {f"group_column: {name}": "it has groups" for name in filter(is_group, columns)},
                 )
         files = (Path(one) for folder in self._root.walk() for one in folder.others)
         unread = (file for file in files if file not in self._understood and file.is_file())

@@ -1,5 +1,6 @@
 """What the user may say of a data set, and what the reader makes of it."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
@@ -8,6 +9,7 @@ from packlight.errors import PacklightError, listing, require
 from packlight.images.listing import path_order
 
 Layout = Literal["classes", "splits", "splits_in_classes", "inner_classes", "file_names"]
+GROUPING = ("group_column", "group_pattern")
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class Choices:
     path_column: str | None = None
     label_column: str | None = None
     split_column: str | None = None
+    group_column: str | None = None
+    group_pattern: str | None = None
 
     def __post_init__(self) -> None:
         known = get_args(Layout)
@@ -30,14 +34,35 @@ class Choices:
             not (self.layout and self.wants_table),
             "`layout` takes the labels from folders or file names, so leave out the settings for a table.",
         )
+        require(
+            not (self.group_column and self.group_pattern), "give group_column or group_pattern, not both."
+        )
+        if self.group_pattern is not None:
+            _check_pattern(self.group_pattern)
 
     @classmethod
     def of(cls, settings: object) -> "Choices":
         return cls(**{name: getattr(settings, name) for name in cls.__dataclass_fields__})
 
     @property
+    def grouping(self) -> dict[str, str]:
+        """Those that name the groups."""
+        return {name: own for name in GROUPING if (own := getattr(self, name))}
+
+    @property
     def wants_table(self) -> bool:
         return any((self.table, self.path_column, self.label_column, self.split_column))
+
+
+def _check_pattern(pattern: str) -> None:
+    try:
+        found = re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise PacklightError(f"group_pattern {pattern!r} is no regular expression: {error}.") from None
+    require(
+        found.groups,
+        f"group_pattern needs brackets around the group's name, like '/(\\w+)-', not {pattern!r}.",
+    )
 
 
 class Label(NamedTuple):
@@ -56,6 +81,7 @@ class Reading:
     notes: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)  # The images that have no label.
     empty: list[str] = field(default_factory=list)  # Folders of training classes that have no images.
+    groups: dict[str, str] = field(default_factory=dict)  # By image file.
 
     @property
     def splits(self) -> set[str | None]:

@@ -21,6 +21,7 @@ from packlight.images.listing import composed, has_image_suffix
 _NOT_LABELS = re.compile(r"submission|sample_?sub|predictions?|\bpreds?\b", re.IGNORECASE)
 # They only look like the ids of images.
 _COUNTERS = re.compile("epochs?|steps?|iter(ation)?s?", re.IGNORECASE)
+_NO_GROUP = ("", "na", "n/a", "nan", "null", "none")
 
 
 class Row(NamedTuple):
@@ -45,6 +46,7 @@ class Table:
         self._finder = ColumnFinder(file, self._header, self._cells, choices, self.embedded)
         self._texts = [locator.unescaped(file, text) for text in self._cells[self._finder.path]]
         self.notes: list[str] = []
+        self._files_read: list[str | None] = []
 
     @cached_property
     def columns(self) -> Columns:
@@ -105,7 +107,9 @@ class Table:
             return {}
         if _COUNTERS.fullmatch(self._header[self._finder.path]):
             return {}
-        others = [n for n in range(len(self._header)) if n != self._finder.path]
+        others = [
+            n for n in range(len(self._header)) if n not in (self._finder.path, self._finder.given_group)
+        ]
         numbers = [n for n in others if all(map(str.isdecimal, self._cells[n]))]
         if self._finder.is_numbered and len(numbers) == 4:  # They are boxes.
             others = [n for n in others if n not in numbers]
@@ -126,6 +130,7 @@ class Table:
         labels, splits = self._labels(), self._splits()
         wanted = list(map(Wanted, self._texts, labels, (split or self.hint for split in splits)))
         files, listed = self._files(wanted), dict[str, tuple[Row, int]]()
+        self._files_read = files
         for line, file, label, split in zip(self._lines, files, labels, splits, strict=True):
             earlier, earlier_line = listed.setdefault(file, (Row(label, split), line)) if file else (None, 0)
             if earlier and earlier != (label, split):
@@ -138,6 +143,22 @@ class Table:
                 f"{repeats:,} row(s) of {self.file.name} repeat an earlier one, and count once."
             )
         return {file: row for file, (row, _) in listed.items()}
+
+    @property
+    def has_given_group(self) -> bool:
+        return self._finder.given_group is not None
+
+    def groups(self) -> dict[str, str]:
+        """By image file, the group that a column gives it. Unless the user named that, read `rows` first."""
+        number = self._finder.group([] if self.has_given_group else self.columns.labels)
+        if number is None:
+            return {}
+        cells = zip(self._files_read or self._images or [], self._cells[number], strict=False)
+        return {file: composed(cell) for file, cell in cells if file and cell.lower() not in _NO_GROUP}
+
+    @property
+    def group_column(self) -> str:
+        return self._header[self._finder.group([] if self.has_given_group else self.columns.labels) or 0]
 
     def _at(self, line: int) -> str:
         return f"{self.file}, {self._unit} {line}"

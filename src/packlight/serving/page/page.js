@@ -37,6 +37,7 @@ function show(card, { title, line, problem = "" }) {
   card.classList.toggle("stranger", stranger);
   card.querySelector("h2").textContent = stranger ? "None of these" : (title ?? line.label);
   card.querySelector(".task").textContent = line ? `${stranger ? "Nearest task" : "Task"}: ${line.task}` : "";
+  Object.assign(card.querySelector(".heat"), { hidden: !line?.heat_map, src: line?.heat_map ?? "data:," });
   card.querySelector(".problem").textContent = problem;
   card.querySelector("ol").replaceChildren(...(line?.top_k ?? []).map((entry) => guess(entry, line)));
 }
@@ -48,6 +49,7 @@ function label({ file, card }) {
     const body = new FormData();
     body.append("image", file);
     body.append("task", byId("task").value);
+    body.append("heat_map", byId("heat").checked);
     try {
       show(card, { line: await ask("predict", { method: "POST", body }) });
     } catch (error) {
@@ -76,7 +78,7 @@ document.addEventListener("drop", (event) => {
   event.preventDefault();
   add(event.dataTransfer.files);
 });
-byId("task").addEventListener("change", () => photos.forEach(label));
+for (const id of ["task", "heat"]) byId(id).addEventListener("change", () => photos.forEach(label));
 byId("unlock").addEventListener("submit", async (event) => {
   event.preventDefault();
   await listTasks();

@@ -73,7 +73,9 @@ class HeadRefitting(HeadFitting):
         for name in self._fitted():
             examples = self._examples(name, _REFIT_IMAGES, _REFIT_LEAST)
             if len(self._tasks[name].classes) <= MOST_REGRESSED:
-                self._calibrations[name] = Ridge(*examples).calibration()
+                samples = data_of(self.trainer).tasks[name].stores["train"].samples
+                groups = samples.group_numbers[balanced(samples.labels, _REFIT_IMAGES, _REFIT_LEAST)]
+                self._calibrations[name] = Ridge(*examples, torch.from_numpy(groups)).calibration()
             self._assign(name, _standardised_head(*examples))
 
     def special_groups(self) -> list[dict[str, Any]]:

@@ -13,6 +13,7 @@ from packlight.data.samples import Samples
 from packlight.images.decoding import UnreadableImageError
 from packlight.inference.amending import images_to_measure, measure
 from packlight.inference.answers import Asking
+from packlight.inference.intervals import interval
 from packlight.inference.labelling import Labeller
 from packlight.inference.pack import Pack
 from packlight.networks.state import State
@@ -39,12 +40,12 @@ class TaskStatistics(Part):
 
     def on_task_end(self, _: Any, task: str) -> None:
         data, device = data_of(self.trainer), self.trainer.strategy.root_device
-        labels = data.tasks[task].stores["train"].samples.labels
-        chosen = images_to_measure(labels)
+        samples = data.tasks[task].stores["train"].samples
+        chosen = images_to_measure(samples.labels)
         batches = partial(data.images_at, task, "train", torch.from_numpy(chosen), device)
         # This run has built the same backbone already, so importing it needs no further permission.
         pack = Pack(self._unsealed(task), allow_import=True)
-        self._latest = {task: measure(pack, task, batches, torch.tensor(labels[chosen]), device).stored()}
+        self._latest = {task: measure(pack, task, batches, samples.take(chosen), device).stored()}
 
     def on_task_start(self, _: Any, task: str) -> None:
         self._latest = {}
@@ -89,15 +90,16 @@ def scores_without_task(
             every.take(np.linspace(0, len(every) - 1, min(most, len(every)), dtype=int)),
             pack.classes(name),
         )
-        hits, others = 0, Counter[str]()
-        for line, label in zip(labeller.run(list(samples.items), _BATCH), samples.labels, strict=True):
+        hits, groups, others = list[bool](), list[int](), Counter[str]()
+        lines = labeller.run(list(samples.items), _BATCH)
+        for line, label, group in zip(lines, samples.labels, samples.group_numbers, strict=True):
             if isinstance(line, UnreadableImageError):  # It was there when the run began.
                 continue
-            hits += (line["task"], line["label"]) == (name, classes[label])
+            hits.append((line["task"], line["label"]) == (name, classes[label]))
+            groups.append(group)
             others[line["task"]] += 1
-        if count := others.total():
+        if hits:
             del others[name]
-            scores[name] = dict(
-                zip(WITHOUT_TASK, (hits / count, count, dict(others.most_common())), strict=True)
-            )
+            found = sum(hits) / len(hits), interval(np.array(hits), np.array(groups)), len(hits)
+            scores[name] = dict(zip(WITHOUT_TASK, (*found, dict(others.most_common())), strict=True))
     return scores

@@ -7,15 +7,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from packlight.data.datamodule import data_of
 from packlight.errors import BrokenSealError, PacklightError
 from packlight.images.decoding import UnreadableImageError
+from packlight.inference.intervals import compare
 from packlight.pack.format import save_pack
 from packlight.pack.records import Contents
 from packlight.packnet.ownership import count_by_owner
 from packlight.results import run_files
-from packlight.results.record import Record, accuracy_results
+from packlight.results.record import HITS_BEFORE, Record, accuracy_results
 from packlight.training.callbacks.curves import log_by_task
 from packlight.training.launchers import writes_files
 from packlight.training.part import Part
@@ -60,12 +63,20 @@ class BoundaryScores(Part):
             measured.append(name)
             record.confusion[name] = scores.pop("confusion_counts")
             record.note(name, **scores)
+            self._compare_with_old(name)
             log_by_task(self.trainer, name, {"top1": scores["top1"]})
         for name in ended:
             record.note(name, **self._notes(name))
             if "after_pruning" in record.tasks[name]:
                 record.note(name, after_retraining=record.tasks[name]["top1"])
         record.matrix[task] = {name: record.tasks[name]["top1"] for name in measured}
+
+    def _compare_with_old(self, task: str) -> None:
+        """An updated task and the one that it replaces, unless their images differ after a resume."""
+        before, hits = self._record.tasks[task].pop(HITS_BEFORE, ()), self._scorer.hits[task]
+        if len(before) == len(hits):
+            groups = data_of(self.trainer).tasks[task].stores["val"].samples.group_numbers
+            self._record.note(task, against_old=compare(hits, np.array(before), groups)._asdict())
 
 
 class ResultFiles(Part):

@@ -12,7 +12,7 @@ from packlight.data.samples import Samples
 from packlight.data.store import Store
 from packlight.inference.pack import Pack
 from packlight.networks.classifier import as_floats
-from packlight.results.record import Record
+from packlight.results.record import HITS_BEFORE, Record
 from packlight.training.part import Part
 
 
@@ -28,13 +28,13 @@ class ScoresBeforeUpdate(Part):
         while self._tasks:
             name = self._tasks.pop()
             task, known = data.tasks[name], self._old.classes(name)
-            if set(task.classes) <= set(known) and is_unseen(task.splits, self._old.task(name).results):
+            results = self._old.task(name).results
+            if set(task.classes) <= set(known) and is_unseen(task.splits, data.choices(name), results):
                 samples, places = task.stores["val"].samples, np.array([*map(known.index, task.classes)])
                 store = Store(Samples(samples.items, places[samples.labels]), self._old.preprocess(name))
-                network, hits = self._old.network(name).to(device), 0
+                network, hits = self._old.network(name).to(device), list[int]()
                 for batch in Batches(plan_evaluation(name, store, task.batch_size, Shard()), data.workers):
-                    hits += int(
-                        (network(as_floats(batch.pixels.to(device))).argmax(1).cpu() == batch.labels).sum()
-                    )
-                self._record.note(name, before_update=hits / len(store))
+                    labels = network(as_floats(batch.pixels.to(device))).argmax(1).cpu()
+                    hits += (labels == batch.labels).int().tolist()
+                self._record.note(name, before_update=sum(hits) / len(hits), **{HITS_BEFORE: hits})
         vars(self).pop("_old", None)

@@ -42,7 +42,7 @@ class WandbRun(Callback):
             results = self._files.results()
             for name, (columns, rows) in flat_tables(results).items():
                 logger.log_table(name, columns, rows, step=trainer.global_step)
-            totals = ("mean_top1", "mean_top1_without_task", "backward_transfer")
+            totals = ("mean_top1", "mean_interval", "mean_top1_without_task", "backward_transfer")
             logger.experiment.summary.update({key: results[key] for key in totals if key in results})
             stored = packs[0] if len(packs) == 1 else packs[0].parent
             logger.experiment.log_artifact(stored, name=f"pack-{logger.experiment.id}", type="model")
