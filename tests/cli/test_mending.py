@@ -115,7 +115,7 @@ def test_a_heat_map_peaks_on_what_decides(kind, capsys):
     centres, predictor, hits = write_spots("new", 10, 1), pack_of("run").predictor(), 0
     for line in map(json.loads, printed(capsys, "predict", PACK, "new", "--heat-maps", "maps").splitlines()):
         assert Image.open(line["heat_map"]).size == (256, 128)
-        heat = np.asarray(predictor.heat_overlay(line["path"], "pets", line["label"], (64, 32)))[..., 3]
+        heat = np.asarray(predictor.heat_overlay(line["path"], "pets", line["label"], (64, 32)))[..., 0]
         peak = np.array(np.unravel_index(heat.argmax(), heat.shape)) / heat.shape
         hits += np.abs(peak - centres[line["path"]]).max() < 0.2
     assert (hits >= 8, len([*Path("maps").iterdir()])) == (True, 10)

@@ -125,6 +125,14 @@ def test_evaluate_scores_the_groups_that_fit_held_out_with_the_same_interval(cap
     assert pack_of("run").evaluate("parts/cat")["samples"] == found["per_class"]["cat"]["samples"]
 
 
+def test_evaluate_remembers_the_pattern_for_a_given_split():
+    write_parts("parts/train"), write_images("parts/val", count=8, seed=1)
+    for file in Path("parts/val").glob("*/*"):
+        file.rename(file.with_name(f"new{file.parent.name}{int(file.stem) // 4}-{file.name}"))
+    fit("run", {**ON_A_BASE, "data.tasks": [{"name": "parts", "root": "parts", "group_pattern": PATTERN}]})
+    assert pack_of("run").evaluate("parts")["interval"] == pytest.approx([0.025 ** (1 / 4), 1])
+
+
 def test_copies_at_another_quality_and_size_never_cross_the_hold_out(capsys):
     for number in range(40):
         (folder := Path("photos", "ab"[number % 2])).mkdir(parents=True, exist_ok=True)

@@ -13,6 +13,7 @@ from packlight.distill.losses import (
     mutual_information,
     vid_loss,
 )
+from packlight.distill.mixing import Mixer
 from packlight.distill.terms import Variance, VIDTerm
 
 SEEDS = range(5)
@@ -107,3 +108,9 @@ def test_mean_networks_fit_any_two_shapes(teacher, student):
     term(torch.randn(8, *teacher), source).backward()
     assert source.grad.any()
     assert all(parameter.grad is not None for parameter in term.parameters())
+
+
+@pytest.mark.parametrize("shape", [(40, 40), (20, 80), (80, 20)])
+def test_cutmix_takes_its_share_of_images_of_any_shape(shape):
+    images = torch.arange(2.0).view(2, 1, 1, 1).expand(2, 3, *shape)
+    assert Mixer(0.25, (0.8, 0.4))(images)[0].mean() == pytest.approx(0.25)

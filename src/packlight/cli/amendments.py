@@ -8,23 +8,25 @@ from packlight.cli.evaluation import print_notes
 from packlight.cli.packs import pack_and_task
 from packlight.data.labelled import Labelled, read_training_images
 from packlight.data.layouts.reading import Choices
+from packlight.data.recognising import recorded_grouping
 from packlight.errors import listing, require
 from packlight.files import as_given
 from packlight.images.listing import composed
 from packlight.inference.amending import with_classes, with_statistics
 from packlight.inference.task_networks import usable_device
+from packlight.pack.records import TaskRecord
 
 
 def calibrate(options: Namespace) -> None:
     (pack, task), device = pack_and_task(options), usable_device(options.device)
-    images = _images(options, pack.classes(task))
+    images = _images(options, pack.task(task), pack.classes(task))
     with_statistics(pack, task, images, device).save(options.out)
     print(f"Wrote {options.out}, in which task {task!r} has statistics", file=sys.stderr)
 
 
 def add_class(options: Namespace) -> None:
     (pack, task), device = pack_and_task(options), usable_device(options.device)
-    images, old = _images(options, None), set(map(composed, pack.classes(task)))
+    images, old = _images(options, pack.task(task), None), set(map(composed, pack.classes(task)))
     new = dict.fromkeys(images.labels.values())
     taken = [name for name in new if name in old]
     require(
@@ -36,7 +38,9 @@ def add_class(options: Namespace) -> None:
     print(f"Wrote {options.out}, in which task {task!r} also has {listing(new)}", file=sys.stderr)
 
 
-def _images(options: Namespace, classes: list[str] | None) -> Labelled:
-    found = read_training_images(Path(as_given(options.path)), classes, Choices.of(options))
+def _images(options: Namespace, task: TaskRecord, classes: list[str] | None) -> Labelled:
+    found = read_training_images(
+        Path(as_given(options.path)), classes, Choices.of(options), recorded_grouping(task.results)
+    )
     print_notes(found.notes)
     return found

@@ -1,6 +1,7 @@
 """Labelled images for a trained task: one split of a folder, table or archive, matched to its classes."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from packlight.data.layouts.locating import tidy
 from packlight.data.layouts.reading import Choices, Label, Reading
 from packlight.data.layouts.splits import has_splits
 from packlight.data.samples import Samples
-from packlight.errors import listing, require
+from packlight.errors import PacklightError, listing, require
 from packlight.images.listing import composed, is_image, scan, visible_entries
 
 
@@ -38,9 +39,15 @@ class Labelled(NamedTuple):
 
 
 def read_splits(
-    path: Path, classes: Sequence[str], choices: Choices
+    path: Path, classes: Sequence[str], choices: Choices, as_trained: Mapping[str, str] | None = None
 ) -> tuple[dict[str | None, dict[str, str]], list[str], dict[str, str]]:
-    """By split, the class of each image at `path`, with `classes` first. Then the notes and the groups."""
+    """By split, the class of each image at `path`, with `classes` first. Then the notes and the groups.
+
+    `as_trained` is the setting that named a task's groups. It applies if it fits, and `choices` name none.
+    """
+    if as_trained and not choices.grouping:
+        with suppress(PacklightError):
+            return read_splits(path, classes, Choices(**{**vars(choices), **as_trained}))
     known = {composed(name): name for name in classes}
     reading = _read(path, choices, known)
     require(reading.labels, f"{path} has no labelled images. {EXPECTED}")
@@ -67,9 +74,11 @@ def require_known(path: Path, names: Iterable[str], classes: Collection[str]) ->
     )
 
 
-def read_training_images(path: Path, classes: Sequence[str] | None, choices: Choices) -> Labelled:
+def read_training_images(
+    path: Path, classes: Sequence[str] | None, choices: Choices, as_trained: Mapping[str, str]
+) -> Labelled:
     """The images at `path`, from its train split if it has splits. Without `classes` any names will do."""
-    splits, notes, names = read_splits(path, classes or (), choices)
+    splits, notes, names = read_splits(path, classes or (), choices, as_trained)
     split = None if splits.keys() == {None} else "train"
     require(split in splits, f"{path} has no train split, and only training images will do.")
     if classes:

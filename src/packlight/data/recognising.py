@@ -18,13 +18,13 @@ ENTRY = "hold_out"  # Its name among a task's recorded results.
 _DIGITS, _ENOUGH = 32, 11  # Of unrelated images, so many digits agree twice in a million times.
 
 
-def hold_out_entry(splits: Splits, choices: Choices) -> dict[str, Any]:
-    """What a task records of its hold-out. It is empty unless images were held out by content."""
+def data_entries(splits: Splits, choices: Choices) -> dict[str, Any]:
+    """What a task records of its images: the setting that names their groups, and a hold-out by content."""
     if not (splits.holds_out and splits.rule.by_content):
-        return {}
-    rule: dict[str, Any] = {"fraction": splits.rule.fraction or DEFAULT_HOLDOUT, "seed": splits.rule.seed}
-    rule |= {"groups": choices.grouping} if splits.rule.by_groups else {}
-    return {ENTRY: {**rule, "sketch": _sketch(splits["val"])}}
+        return dict(choices.grouping)
+    rule = {"fraction": splits.rule.fraction or DEFAULT_HOLDOUT, "seed": splits.rule.seed}
+    groups = {"groups": True} if splits.rule.by_groups else {}
+    return {**choices.grouping, ENTRY: {**rule, **groups, "sketch": _sketch(splits["val"])}}
 
 
 def recorded_rule(results: Mapping[str, Any]) -> HoldOut | None:
@@ -33,9 +33,8 @@ def recorded_rule(results: Mapping[str, Any]) -> HoldOut | None:
 
 
 def recorded_grouping(results: Mapping[str, Any]) -> dict[str, str]:
-    """The settings that named a task's groups."""
-    recorded = results.get(ENTRY, {}).get("groups", {})
-    return {name: str(recorded[name]) for name in GROUPING if name in recorded}
+    """The setting that named a task's groups."""
+    return {name: str(results[name]) for name in GROUPING if name in results}
 
 
 def is_unseen(splits: Splits, choices: Choices, results: Mapping[str, Any]) -> bool:

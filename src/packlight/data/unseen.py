@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from packlight.data.fingerprint import digests_of
 from packlight.data.labelled import Labelled, read_splits, require_known
 from packlight.data.layouts.names import split_and_rest
-from packlight.data.layouts.reading import GROUPING, Choices
+from packlight.data.layouts.reading import Choices
 from packlight.data.recognising import is_recognised, recorded_grouping, recorded_rule
 from packlight.data.samples import Samples
 from packlight.errors import PacklightError, listing, require
@@ -26,13 +27,10 @@ def read_for_scoring(path: Path, tasks: Trained, split: str | None, choices: Cho
     """
     tasks = list(tasks)
     classes = list(dict.fromkeys(name for own, _ in tasks for name in own))
-    splits, notes, names = read_splits(path, classes, choices)
+    as_trained = next(filter(None, (recorded_grouping(results) for _, results in tasks)), None)
+    splits, notes, names = read_splits(path, classes, choices, as_trained)
     unsplit = splits.get(None) or splits.get("train", {})
-    held, recorded = (
-        _held_out(path, unsplit, tasks, choices) if splits.keys() <= {None, "train"} else (set(), {})
-    )
-    names = names if choices.grouping else names | recorded
-    if held:
+    if splits.keys() <= {None, "train"} and (held := _held_out(path, unsplit, tasks, choices)):
         sides = {"val": held.__contains__, "train": lambda file: file not in held}
         splits = {side: {file: unsplit[file] for file in filter(own, unsplit)} for side, own in sides.items()}
         notes = [*notes, "The task was trained on these images. Those that it held out are their val split."]
@@ -58,27 +56,27 @@ def read_for_scoring(path: Path, tasks: Trained, split: str | None, choices: Cho
     return Labelled(labels, split, notes, names)
 
 
-def _held_out(
-    path: Path, labels: dict[str, str], tasks: Trained, choices: Choices
-) -> tuple[set[str], dict[str, str]]:
-    """The images that these tasks held out, and their groups, of the tasks that recognise the images."""
-    held, names, every = set[str](), dict[str, str](), _with_other_classes(path, labels)
+def _held_out(path: Path, labels: dict[str, str], tasks: Trained, choices: Choices) -> set[str]:
+    """The images that these tasks held out, of those tasks that recognise the images as their own."""
+    held, every = set[str](), _with_other_classes(path, labels)
+    whole, ungrouped = (
+        path if every is labels else path.parent,
+        replace(choices, group_column=None, group_pattern=None),
+    )
 
     @cache
-    def samples_of(classes: tuple[str, ...], **grouping: str) -> tuple[Samples, dict[str, str]]:
-        own: dict[str, str] = {}
-        with suppress(PacklightError):  # If a task's settings do not fit, these are not its images.
-            as_trained = Choices(**vars(choices) | dict.fromkeys(GROUPING) | grouping)
-            own = read_splits(path if every is labels else path.parent, classes, as_trained)[2]
-        return Labelled(every, None, [], own).samples(classes), own
+    def samples_of(classes: tuple[str, ...], **as_trained: str) -> Samples:
+        names: dict[str, str] = {}
+        with suppress(PacklightError):  # The folders beside a class's may be no data set.
+            names = read_splits(whole, classes, ungrouped, as_trained)[2]
+        return Labelled(every, None, [], names).samples(classes)
 
     for classes, results in tasks:
         if (rule := recorded_rule(results)) and not set(classes).isdisjoint(every.values()):
-            samples, own = samples_of(tuple(classes), **recorded_grouping(results))
+            samples = samples_of(tuple(classes), **recorded_grouping(results))
             chosen = samples.take(rule.chosen(samples, list(classes)))
-            if is_recognised(chosen, results):
-                held, names = held.union(chosen.items), names | own
-    return held, names
+            held.update(chosen.items if is_recognised(chosen, results) else ())
+    return held
 
 
 def _with_other_classes(path: Path, labels: dict[str, str]) -> dict[str, str]:

@@ -10,7 +10,7 @@ Mix = Literal["none", "mixup", "cutmix"]
 
 
 class Mixer(NamedTuple):
-    """Gives each image a `share` of the one before it: everywhere, or as a square at `place` from 0 to 1."""
+    """Gives each image a `share` of the one before it: everywhere, or as a box at `place` from 0 to 1."""
 
     share: float
     place: tuple[float, float] | None = None
@@ -26,10 +26,10 @@ class Mixer(NamedTuple):
         other = images.roll(1, 0)
         if self.place is None:
             return images.lerp(other, self.share)
-        side, length = math.sqrt(self.share), images.shape[-1]
+        side = math.sqrt(self.share)
         rows, columns = (
             slice(round(at * (1 - side) * length), round((at * (1 - side) + side) * length))
-            for at in self.place
+            for at, length in zip(self.place, images.shape[-2:], strict=True)
         )
         mixed = images.clone()
         mixed[..., rows, columns] = other[..., rows, columns]

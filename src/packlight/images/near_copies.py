@@ -14,6 +14,7 @@ THUMBNAIL_BYTES = _PIXELS + 2  # The last two are the width and height of the im
 _SHIFT = 0.12
 # Saving and scaling change a small image more, so these shifts of its own pixels are allowed too.
 _SAVED, _SCALED = 0.25, 0.7
+_ROUNDING = 0.5 * _PIXELS**0.5  # Half a level in each value, which counts in a smooth image.
 _SLACK, _PROJECTED = 1.6, 64  # So many random directions give a distance to well within that factor.
 _TREES, _LEAF, _CHUNK = 10, 256, 4096
 
@@ -51,7 +52,7 @@ def near_copies(thumbnails: np.ndarray) -> np.ndarray:
             one, other = leaf, leaf[squares.argmin(1)]
             is_scaled = (sizes[one] != sizes[other]).any(1)
             shift = _SHIFT + np.where(is_scaled, _SCALED, _SAVED) * coarseness[[one, other]].max(0)
-            reach = shift * detail[[one, other]].min(0)
+            reach = shift * detail[[one, other]].min(0) + _ROUNDING * sizes[one].all(1)
             one, other, reach = (
                 own[squares.min(1) < np.square(_SLACK * reach)] for own in (one, other, reach)
             )

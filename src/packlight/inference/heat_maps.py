@@ -14,7 +14,7 @@ from packlight.networks.classifier import Preprocess
 from packlight.networks.taps import Survey, as_map
 
 GRID = 56
-_OPACITY = 0.7
+_FINEST = 16  # A finer map is pooled to this, or strides would show in it as speckles.
 
 
 @torch.enable_grad()
@@ -39,6 +39,7 @@ def evidence(backbone: nn.Module, images: Tensor, lead: Callable[[Tensor], Tenso
     for pair in zip(outputs, torch.autograd.grad(explained, outputs, materialize_grads=True), strict=True):
         values, slopes = (as_map(one.detach().float(), images.shape[-2:]) for one in pair)
         own = (slopes * (values - values.mean((2, 3), keepdim=True))).relu().sum(1, keepdim=True)
+        own = F.adaptive_avg_pool2d(own, (min(own.shape[2], _FINEST), min(own.shape[3], _FINEST)))
         total += _to_one(F.interpolate(own, (GRID, GRID), mode="bicubic"))
     return _to_one(total - total.amin((2, 3), keepdim=True))[:, 0].cpu()
 
@@ -63,6 +64,6 @@ def placed(heat: np.ndarray, way: Preprocess, size: tuple[int, int]) -> np.ndarr
 
 
 def overlay(heat: np.ndarray) -> Image.Image:
-    """RGBA: clear where the map is 0, then red, and yellow at 1."""
-    channels = np.ones_like(heat), heat**3, np.zeros_like(heat), _OPACITY * heat**2
+    """RGBA: dark where the map is 0, then red, and a clearer yellow at 1."""
+    channels = heat, heat**3, np.zeros_like(heat), 0.6 - 0.2 * heat
     return Image.fromarray((255 * np.stack(channels, 2)).astype(np.uint8))

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from packlight.data.groups import copies_among, grouped, pooled
 from packlight.data.labelled import read_splits
 from packlight.data.layouts.reading import Choices
+from packlight.data.recognising import recorded_grouping
 from packlight.data.samples import Samples, numbered
 from packlight.data.store import open_store
 from packlight.errors import listing, require
@@ -72,7 +73,9 @@ def doubts(features: Tensor, labels: Tensor, groups: Tensor) -> tuple[Tensor, Te
 
 def review_images(pack: TaskNetworks, task: str, path: Path, choices: Choices, device: Device) -> Review:
     """Judge the training images at `path` by the pack's shared features, and not by the task's own."""
-    found, notes, names = read_splits(path, pack.classes(task), choices)
+    found, notes, names = read_splits(
+        path, pack.classes(task), choices, recorded_grouping(pack.task(task).results)
+    )
     require(found.keys() & {None, "train"}, f"{path} has no train split, and only training images will do.")
     classes = list(dict.fromkeys(name for own in found.values() for name in own.values()))
     splits = grouped(numbered(classes, {s or "train": [*own.items()] for s, own in found.items()}), names)

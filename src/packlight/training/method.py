@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from packlight.data.batches import Batch
 from packlight.data.datamodule import TaskData, TaskInfo
-from packlight.data.recognising import hold_out_entry
+from packlight.data.recognising import data_entries
 from packlight.networks.backbones import Backbone, BackboneSpec, build_backbone
 from packlight.networks.classifier import Pool, Preprocess, Standardise, as_floats, classifier
 from packlight.networks.lopsided import class_loss
@@ -185,8 +185,8 @@ class Method(LightningModule):
 
     def recorded_settings(self, task: str) -> dict[str, Any]:
         """What a task records of its training. Tasks that are added to its pack follow some of it."""
-        held = hold_out_entry(self.data.tasks[task].splits, self.data.choices(task))
-        return {"pretrained": self.run_plan.pretrained, **held}
+        images = data_entries(self.data.tasks[task].splits, self.data.choices(task))
+        return {"pretrained": self.run_plan.pretrained, **images}
 
     def identity(self) -> dict[str, Any]:
         """What a checkpoint and a config must agree on, beside the plan."""
