@@ -1,6 +1,8 @@
 """The page in Chromium, at the size of a phone."""
 
 import base64
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,15 +20,18 @@ document.body.dispatchEvent(new DragEvent("drop", { dataTransfer: transfer, bubb
 """
 
 
-def test_photos_get_labels_and_names_stay_text(browser, pack, images, tmp_path):
-    def find(selector):
-        return browser.find_elements("css selector", selector)
+@pytest.fixture
+def find(browser):
+    return lambda selector: browser.find_elements("css selector", selector)
 
-    def texts(selector):
-        return browser.execute_script(
-            "return [...document.querySelectorAll(arguments[0])].map((one) => one.textContent)", selector
-        )
 
+@pytest.fixture
+def texts(browser):
+    script = "return [...document.querySelectorAll(arguments[0])].map((one) => one.textContent)"
+    return lambda selector: browser.execute_script(script, selector)
+
+
+def test_photos_get_labels_and_names_stay_text(browser, find, texts, pack, images, tmp_path):
     load_pack(pack).renamed("cool", MARKUP).save("renamed")
     Image.fromarray((np.indices((8, 8)).sum(0) % 2 * 255).astype(np.uint8)).save("board.png")
     (tmp_path / "notes.png").write_text("no image")
@@ -49,8 +54,13 @@ def test_photos_get_labels_and_names_stay_text(browser, pack, images, tmp_path):
         assert browser.execute_script("return document.documentElement.scrollWidth") == 360
 
         Select(find("#task")[0]).select_by_visible_text("warm")
+        find(".again")[0].click()
         wait_for(lambda: texts(".task")[0] == "Nearest task: warm")
-        assert texts("h2")[0] == "None of these"
+        assert texts("h2") == ["None of these", "blue", "red", "None of these", "No answer"]
+        assert [one.is_displayed() for one in find(".doubt")] == [True, False, False, True, False]
+        assert server.log.count("POST") == 5
+        find(".remove")[1].click()
+        assert texts("h2")[:2] == ["None of these", "red"]
         loaded = browser.execute_script(
             "return performance.getEntriesByType('resource').map((one) => one.name)"
         )
@@ -69,3 +79,57 @@ def test_a_switch_lays_the_heat_map_over_the_photo(browser, pack, images, tmp_pa
         wait_for(lambda: heat.is_displayed() and heat.get_property("naturalWidth"))
         assert (heat.get_property("naturalWidth"), heat.get_property("naturalHeight")) == (16, 8)
         assert heat.rect == photo.rect
+
+
+def test_a_wrong_key_and_a_stopped_server_are_named_and_can_be_retried(
+    browser, find, texts, pack, images, tmp_path
+):
+    def enter(key):
+        find("#key")[0].clear()
+        find("#key")[0].send_keys(f"{key}\n")
+
+    with serving(pack, tmp_path, "--api-key", "sesame") as server:
+        browser.get(server.url)
+        wait_for(find("#key")[0].is_displayed)
+        enter("wrong")
+        wait_for(lambda: texts("#problem") == ["The server refused that API key."])
+        enter("sesame")
+        wait_for(lambda: len(find("option")) == 3)
+        Select(find("#task")[0]).select_by_visible_text("cool")
+    find("#photos")[0].send_keys(str(images / "cool/train/blue/0.png"))
+    wait_for(lambda: texts("h2") == ["No answer"] and find("#retry")[0].is_displayed())
+    assert all("may have stopped" in text for text in texts(".problem"))
+    assert not find("#key")[0].is_displayed()
+    Path("second").mkdir()
+    with serving(pack, tmp_path / "second", "--api-key", "other", "--port", server.url.rpartition(":")[2]):
+        find("#retry")[0].click()
+        wait_for(find("#key")[0].is_displayed)
+        enter("other")
+        wait_for(lambda: texts("h2") == ["blue"])
+        assert (texts("option:checked"), texts(".problem")) == (["cool"], ["", ""])
+
+
+def test_a_dropped_folder_is_searched_and_the_tasks_follow_the_pack(
+    browser, find, texts, pack, images, tmp_path
+):
+    (tmp_path / "album/deeper").mkdir(parents=True)
+    Image.open(images / "warm/val/red/0.png").save("album/a.tiff")
+    shutil.copy(Path(__file__).parents[1] / "data/colours.heic", "album/deeper")
+    for name in ("notes.txt", ".hidden.png"):
+        Path("album", name).write_text("no image")
+    with serving(pack, tmp_path) as server:
+        browser.get(server.url)
+        wait_for(lambda: len(find("option")) == 3)
+        Select(find("#task")[0]).select_by_visible_text("cool")
+        data = {"items": [], "files": [str(tmp_path / "album")], "dragOperationsMask": 1}
+        for kind in ("dragEnter", "dragOver", "drop"):
+            browser.execute_cdp_cmd("Input.dispatchDragEvent", {"type": kind, "x": 50, "y": 50, "data": data})
+        wait_for(lambda: texts("h2") and "…" not in texts("h2"))
+        assert (texts(".file"), texts("article .problem")) == (["a.tiff", "colours.heic"], ["", ""])
+        wait_for(lambda: all(one.get_property("naturalWidth") for one in find("img:not(.heat)")))
+
+        load_pack(pack).renamed("cool", "cold").save(server.pack)
+        wait_for(lambda: "again" in server.log)
+        browser.execute_script("window.dispatchEvent(new Event('focus'))")
+        wait_for(lambda: texts("option") == ["Find the task", "warm", "cold"])
+        assert texts("#notice") == ["The pack no longer has the task cool."]

@@ -1,14 +1,17 @@
 import json
 import random
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import fmean
 from threading import Event
 
 import httpx
 import pytest
 from colours import train
+from prometheus_client.parser import text_string_to_metric_families
 from running_server import post, serving, wait_for
 from support import cli, random_pack, refusal
 
@@ -213,3 +216,40 @@ def test_what_stops_it_from_starting(capsys, monkeypatch):
     assert "absent" in refusal(capsys, "serve", "absent")
     monkeypatch.setattr(command, "find_spec", lambda name: None)
     assert "[serve]" in refusal(capsys, "serve", "pack")
+
+
+def test_a_request_may_ask_several_tasks(server, photo):
+    with server.client() as client:
+        alone = [post(client, photo, task).json() for task in ("cool", "warm")]
+        assert post(client, photo, ["cool", "warm"]).json() == roughly(alone)
+        assert post(client, photo, ["warm", "hot"]).status_code == 404
+        assert "at most 32 tasks" in post(client, photo, ["warm"] * 33).json()["detail"]
+
+
+def test_metrics_and_the_log_tell_what_was_asked_and_nothing_of_the_images(pack, images, tmp_path):
+    photos = [path.read_bytes() for path in sorted(images.glob("*/val/*/0.png"))]
+    with (
+        serving(pack, tmp_path, "--api-key", "sesame", patches={"serving.monitoring.RECENT": 6}) as server,
+        server.client(headers={"x-api-key": "sesame"}) as client,
+    ):
+        lines = [post(client, photo, "warm").json() for photo in photos]
+        assert post(client, b"no image").status_code == 400
+        assert client.get("/a%0A%1Bb?secret").status_code == 404
+        assert client.get("/metrics", headers={"x-api-key": ""}).status_code == 401
+        families = text_string_to_metric_families(client.get("/metrics").text)
+        log = server.log.splitlines()[1:]
+    found = {(one.name, *one.labels.values()): one.value for own in families for one in own.samples}
+    expected = {
+        ("packlight_requests_total", "/predict", "200"): 7,
+        ("packlight_requests_total", "/predict", "400"): 1,
+        ("packlight_requests_total", "other", "404"): 1,
+        ("packlight_request_seconds_count", "/predict"): 8,
+        ("packlight_batch_size_sum",): 7,
+        ("packlight_answers_total", "warm"): 7,
+        ("packlight_unknown_share", "warm"): fmean(not line["known"] for line in lines[-6:]),
+        ("packlight_mean_score", "warm"): fmean(line["score"] for line in lines[-6:]),
+    }
+    assert {key: found[key] for key in expected} == pytest.approx(expected)
+    assert 0 < found["packlight_unknown_share", "warm"] < 1
+    requests = [re.fullmatch(r"\S+ 127.0.0.1 (.*) \d+ ms", line)[1] for line in log]
+    assert requests[6:9] == ["POST '/predict' 200", "POST '/predict' 400", r"GET '/a\n\x1bb' 404"]

@@ -26,7 +26,8 @@ def evaluate(options: Namespace) -> None:
     require(options.batch_size >= 1, "--batch-size must be 1 or more.")
     if options.html is not None:
         check_page_name("--html", options.html)
-    labeller = labeller_for(load_pack(options.pack, options.allow_import), options.task, options, RANKED)
+    named = [] if options.task is None else [options.task]
+    labeller = labeller_for(load_pack(options.pack, options.allow_import), named, options, RANKED)
     task, path = labeller.task, Path(as_given(options.path))
     evaluator = Evaluator(labeller, *(images := (str(path), options.split, Choices.of(options))))
     if options.against is not None:

@@ -95,6 +95,15 @@ def _class_and_score(text: str) -> tuple[str, float]:
     raise argparse.ArgumentTypeError(f"expected a class and a score, like defective=0.2, not {text!r}")
 
 
+class _Once(argparse.Action):
+    """Refuses a repeat, of which argparse would keep only the last."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        if getattr(namespace, self.dest) is not None:
+            parser.error(f"this command takes one {option_string}")
+        setattr(namespace, self.dest, values)
+
+
 def _parser(with_paths: bool) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="packlight",
@@ -112,10 +121,11 @@ def _parser(with_paths: bool) -> argparse.ArgumentParser:
         command = add(name, summary)
         command.add_argument("pack", metavar="PACK", help="a run's pack.safetensors")
         if one_task:
-            finds = name in ("predict", "evaluate")
-            without = ". Without it, each image's task is found" if finds else ", if the pack has several"
-            command.add_argument("--task", help=f"the task's name{without}")
-        if one_task or name == "serve":
+            without = (
+                ". Without it, each image's task is found" if name == "evaluate" else ", if there are several"
+            )
+            command.add_argument("--task", action=_Once, help=f"the task's name{without}")
+        if one_task or name in ("predict", "serve"):
             command.add_argument(
                 "--allow-import", action="store_true", help="let the pack import the factory that it names"
             )
@@ -123,7 +133,16 @@ def _parser(with_paths: bool) -> argparse.ArgumentParser:
 
     inspect = on_a_pack("inspect", "show a pack's tasks, accuracy, ownership, seals and size", False)
     inspect.add_argument("--json", action="store_true", help="print JSON in place of tables")
-    predict = on_a_pack("predict", "print a JSON line with the labels of each image", True)
+    predict = on_a_pack("predict", "print a JSON line with the labels of each image", False)
+    predict.add_argument(
+        "--task",
+        action="append",
+        default=[],
+        help="a task to ask; may repeat. Without it, each image's is found",
+    )
+    predict.add_argument(
+        "--csv", action="store_true", help="print a table for a spreadsheet in place of JSON"
+    )
     predict.add_argument("paths", metavar="PATH", nargs="+", help="image files, or folders to search")
     predict.add_argument(
         "--heat-maps", metavar="DIR", help="write each image there, with where its label shows"
@@ -198,7 +217,7 @@ def _parser(with_paths: bool) -> argparse.ArgumentParser:
         "--without-base", action="store_true", help="leave out the base; merge joins it to one again"
     )
     rename = on_a_pack("rename", "write a pack in which a task has another name", False)
-    rename.add_argument("--task", required=True, metavar="NAME", help="its name now")
+    rename.add_argument("--task", required=True, action=_Once, metavar="NAME", help="its name now")
     rename.add_argument("--to", required=True, metavar="NAME", help="its new name")
     merge = add("merge", "write a pack with the tasks of several packs on one base")
     merge.add_argument("packs", metavar="PACK", nargs="+", help="packs, with or without their base")
@@ -210,6 +229,11 @@ def _parser(with_paths: bool) -> argparse.ArgumentParser:
     export = on_a_pack("export", "write one task as a dense network that needs no packlight", True)
     export.add_argument("--out", required=True, metavar="FILE", help="a .safetensors or .onnx file")
     export.add_argument("--int8", metavar="IMAGES", help="quantise the ONNX file on this folder of images")
+    export.add_argument(
+        "--standalone",
+        action="store_true",
+        help="an ONNX file that takes any image, and gives predict's scores",
+    )
     report = add("report", "write one HTML page for one run or many")
     report.add_argument("runs", metavar="RUN", nargs="+", help="run folders, or folders that hold runs")
     report.add_argument(

@@ -19,6 +19,8 @@ from packlight.inference.pack import Pack, load_pack, open_pack
 from packlight.inference.routing import KNOWN_RATE, statistics_of
 from packlight.pack.records import TaskRecord
 from packlight.report.inspection import as_text, describe
+from packlight.report.predictions import as_csv
+from packlight.report.text import printable
 
 
 def inspect(options: Namespace) -> None:
@@ -29,7 +31,7 @@ def inspect(options: Namespace) -> None:
 def export(options: Namespace) -> None:
     pack, task = pack_and_task(options)
     wrote = f"Wrote task {task!r} to {options.out}"
-    if not (small := pack.export(task, options.out, options.int8)):
+    if not (small := pack.export(task, options.out, options.int8, options.standalone)):
         print(wrote, file=sys.stderr)
         return
     print(
@@ -41,13 +43,14 @@ def export(options: Namespace) -> None:
 
 
 def predict(options: Namespace) -> None:
-    """Print a JSON line for each readable image. The status is 1 if anything was left out."""
+    """Print a line for each readable image and task. The status is 1 if anything was left out."""
     require(min(options.top_k, options.batch_size) >= 1, "--top-k and --batch-size must be 1 or more.")
     require(options.pick is None or options.pick >= 1, "--pick must be 1 or more.")
     require(options.pick is None or options.top_k >= 2, "--pick needs a --top-k of 2 or more.")
     pack, folder = load_pack(options.pack, options.allow_import), None
-    task = pack.named_or_only(options.task) if options.pick else options.task
-    labeller = labeller_for(pack, task, options, options.top_k)
+    require(not options.pick or len(options.task) < 2, "--pick chooses images for one task.")
+    tasks = options.task or ([pack.named_or_only(None)] if options.pick else [])
+    labeller = labeller_for(pack, tasks, options, options.top_k)
     if options.heat_maps is not None:
         (folder := Path(as_given(options.heat_maps))).mkdir(parents=True, exist_ok=True)
     found = {given: _images_at(given) for given in options.paths}
@@ -57,25 +60,29 @@ def predict(options: Namespace) -> None:
     paths, failures = [path for paths in found.values() for path in paths], [*empty]
 
     def lines() -> Iterator[dict[str, Any]]:
-        for result in tqdm(
-            labeller.run(paths, options.batch_size), total=len(paths), unit="image", disable=None
-        ):
+        results, total = labeller.run(paths, options.batch_size), len(paths) * len(labeller.asked)
+        for result in tqdm(results, total=total, unit="answer", disable=None):
             if isinstance(result, UnreadableImageError):
                 failures.append(str(result))
                 tqdm.write(f"packlight: {result}", file=sys.stderr)
             else:
                 yield result
 
-    for line in labeller.picked([*lines()], options.pick) if options.pick else lines():
-        text = json.dumps(labeller.with_heat_map(line, folder) if folder else line)
-        (tqdm.write if sys.stdout.isatty() else print)(text)  # Above the bar, not through it.
+    chosen = labeller.picked([*lines()], options.pick) if options.pick else lines()
+    whole = (labeller.with_heat_map(line, folder) if folder else line for line in chosen)
+    top_k = min(options.top_k, sum(len(task.classes) for task in labeller.pack.contents.tasks))
+    for text in as_csv(whole, top_k, bool(folder)) if options.csv else map(json.dumps, whole):
+        if sys.stdout.isatty():
+            tqdm.write(printable(text))  # Above the bar, not through it.
+        else:
+            print(text)
     require(not failures, f"{len(failures)} input(s) could not be read. The others are done.")
 
 
-def labeller_for(pack: Pack, task: str | None, options: Namespace, top_k: int) -> Labeller:
+def labeller_for(pack: Pack, tasks: list[str], options: Namespace, top_k: int) -> Labeller:
     asking = asking_for(options, top_k)
-    check_tasks(options, asking, [pack.task(task)] if task else pack.contents.tasks)
-    return Labeller(pack, task, options.device, asking)
+    check_tasks(options, asking, [*map(pack.task, tasks)] or pack.contents.tasks)
+    return Labeller(pack, tasks, options.device, asking)
 
 
 def asking_for(options: Namespace, top_k: int) -> Asking:

@@ -15,7 +15,7 @@ from packlight.runs.hardware import keep_freed_memory
 
 def serve(options: Namespace) -> None:
     require(
-        all(map(find_spec, ("fastapi", "uvicorn", "python_multipart"))),
+        all(map(find_spec, ("fastapi", "uvicorn", "python_multipart", "prometheus_client"))),
         "serving needs the extra `serve`: pip install '/path/to/clone[serve]'",
     )
     from packlight.serving import server

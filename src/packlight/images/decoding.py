@@ -4,7 +4,7 @@ import io
 import math
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -88,7 +88,7 @@ def open_image(item: Item, side: int | None = None, preprocess: Preprocess | Non
     if isinstance(item, np.ndarray) and item.dtype == np.uint8 and as_array(item).shape[2:] != (4,):
         return Image.fromarray(as_array(item)).convert("RGB")  # A shortcut for arrays without transparency.
     follows = preprocess is None or preprocess.follow_metadata
-    least = side and max(2 * side, _LEAST_DRAFT)  # Twice, so that the task's own filter decides the result.
+    least = side and _least_side(side)
     with opened(item, follows) as (image, deep):
         box = _load(image, item, least)
         bits = deep.bits_for(preprocess.bits if preprocess else None) if deep and follows else 16
@@ -105,6 +105,15 @@ def open_image(item: Item, side: int | None = None, preprocess: Preprocess | Non
             result.getexif()[ExifTags.Base.Orientation] = orientation
             ImageOps.exif_transpose(result, in_place=True)
         return result
+
+
+def _least_side(side: int) -> int:
+    return max(2 * side, _LEAST_DRAFT)  # Twice, so that the task's own filter decides the result.
+
+
+def decoding_of(preprocess: Preprocess) -> Hashable:
+    """Tasks for which this is equal get the same result from `open_image`."""
+    return _least_side(preprocess.resize), preprocess.follow_metadata, preprocess.bits
 
 
 @contextmanager

@@ -82,7 +82,7 @@ def with_classes(pack: Pack, task: str, images: Labelled, device: torch.device) 
 
 def _features(pack: Pack, task: str, batches: Batches, device: torch.device) -> tuple[Tensor, Tensor]:
     """The reference features and the task's own."""
-    predictor, way = pack.for_task(task).predictor(device), pack.preprocess(task)
+    predictor, way = pack.for_tasks(task).predictor(device), pack.preprocess(task)
     views: Iterable[tuple[Tensor, Tensor]] = ((batch, batch) for batch in batches(way))
     if way.shape:
         views = zip(batches(way.square), batches(way), strict=True)

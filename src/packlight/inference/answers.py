@@ -11,7 +11,7 @@ from torch import Tensor
 
 from packlight.errors import PacklightError, nearest, require
 from packlight.images.augment import as_batch
-from packlight.images.decoding import Item, OutOfRangeError, open_image, scaled
+from packlight.images.decoding import Item, OutOfRangeError, decoding_of, open_image, scaled
 from packlight.inference.routing import KNOWN_RATE, Candidate, Router, joint_scores
 from packlight.networks.classifier import Preprocess
 from packlight.pack.records import TaskRecord
@@ -66,12 +66,8 @@ class Answerer:
         logits: Callable[[Tensor, Sequence[str]], list[Tensor]],
     ) -> None:
         self._tasks, self._reference, self._logits = tasks, reference, logits
-        self._router, self._shaped = (
-            Router(list(tasks.values())),
-            defaultdict[Preprocess, set[Preprocess]](set),
-        )
-        for task in tasks.values():
-            self._shaped[task.preprocess.square].add(task.preprocess)
+        self._router = Router(list(tasks.values()))
+        self._ways = [*dict.fromkeys([*self._router.preprocesses, *(t.preprocess for t in tasks.values())])]
 
     @property
     def finds_tasks(self) -> bool:
@@ -85,19 +81,20 @@ class Answerer:
             return None
         return next(iter(self._tasks)) if task is None else task
 
-    def views(self, item: Item, task: str | None) -> Views:
-        own = self._tasks[task].preprocess if task else None
-        squares, views = [own.square] if own else self._router.preprocesses, Views()
-        for square in squares:
+    def views(self, item: Item, *tasks: str | None) -> Views:
+        """The image as these `settled` tasks take it. It is decoded once for all that decode it alike."""
+        finds, views = None in tasks, Views()
+        own = [self._tasks[task].preprocess for task in tasks if task is not None]
+        ways = self._ways if finds else [way for one in own for way in (one.square, one)]
+        groups = [*_grouped({way: decoding_of(way) for way in ways}).values()]
+        for alike in groups:
             try:
-                image = open_image(item, square.resize, square)
+                image = open_image(item, alike[0].resize, alike[0])
             except OutOfRangeError:  # The image may belong to a task of more bits.
-                if not views and square == squares[-1]:
+                if not finds or (not views and alike is groups[-1]):
                     raise
             else:
-                views |= {
-                    way: scaled(image, way) for way in {square, *([own] if own else self._shaped[square])}
-                }
+                views |= {way: scaled(image, way) for way in alike}
         return views
 
     def answers(
@@ -120,7 +117,10 @@ class Answerer:
         features = {}
         for way in dict.fromkeys(way for row in rows for way in _squares(images[row])):
             own = [row for row in rows if way in images[row]]
-            features[way] = dict(zip(own, self._reference(_batch(images, own, way)).cpu(), strict=True))
+            distinct = {id(images[row]): row for row in own}  # An image has a row for each task that it asks.
+            found = self._reference(_batch(images, [*distinct.values()], way)).cpu()
+            by_image = dict(zip(distinct, found, strict=True))
+            features[way] = {row: by_image[id(images[row])] for row in own}
         return features
 
     def _candidates(

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -66,6 +66,23 @@ class Gaussians:
 
     def _whitened(self, points: Tensor) -> Tensor:
         return torch.linalg.solve_triangular(self._root, points.T, upper=False).T
+
+
+class NearestClass(NamedTuple):
+    """Gives each point's squared Mahalanobis distance to the nearest of the `means`."""
+
+    means: Tensor
+    axes: Tensor
+    shrinking: Tensor
+    scale: float
+
+    def __call__(self, points: Tensor) -> Tensor:
+        both = torch.cat([points.float(), self.means]) - self.means[-1]  # Small values, for float32.
+        if len(self.axes):
+            both = both - (both @ self.axes.T * self.shrinking) @ self.axes
+        points, means = both.split([len(points), len(self.means)])
+        squares = points.square().sum(1, keepdim=True) + means.square().sum(1) - 2 * points @ means.T
+        return squares.amin(1).clamp(min=0) * self.scale
 
 
 @dataclass(frozen=True)
@@ -167,7 +184,10 @@ class ClassStatistics:
         return factor.T @ factor + self.rest.double().diag()
 
     def nearest(self, points: Tensor) -> Tensor:
-        """Each point's squared Mahalanobis distance to the nearest class, under this task's scatter alone.
+        return self.metric()(points)
+
+    def metric(self) -> NearestClass:
+        """The distance to the nearest class, under this task's scatter alone.
 
         The axes are orthogonal, so nothing is inverted, and a batch of many tasks needs no cache.
         """
@@ -177,11 +197,8 @@ class ClassStatistics:
         spread = squares * self.axis_scales.square()
         prior = _prior(float(spread.sum()) + rest, width, freedom)
         across = prior + rest / max(width - count, 1)  # The scatter in each direction that the axes miss.
-        both = torch.cat([points.float(), self.means.float()])
-        both = both - both[-1]  # Small values, for float32.
-        both = both - (both @ axes.T * ((1 - (across / (spread + prior)).sqrt()) / squares)) @ axes
-        closest = torch.cdist(both[: len(points)], both[len(points) :]).amin(1)
-        return closest.square() * ((freedom + _PRIOR_IMAGES) / across)
+        shrinking = (1 - (across / (spread + prior)).sqrt()) / squares
+        return NearestClass(self.means.float(), axes, shrinking, (freedom + _PRIOR_IMAGES) / across)
 
     def limit(self, rate: float) -> float:
         """The distance within which this share of the task's unseen images lie."""

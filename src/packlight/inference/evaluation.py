@@ -208,6 +208,6 @@ def calibration_bins(scores: np.ndarray, hits: np.ndarray) -> list[Bin]:
     return [Bin(int(own.sum()), float(scores[own].mean()), float(hits[own].mean())) for own in members]
 
 
-def counterpart(other: TaskNetworks, task: str | None) -> str | None:
-    """The task of another pack to compare `task` with: the one of that name, or its only one."""
-    return other.tasks[0] if task is not None and len(other.tasks) == 1 else task
+def counterpart(other: TaskNetworks, task: str | None) -> list[str]:
+    """The task of another pack to compare `task` with, if any: the one of that name, or its only one."""
+    return [] if task is None else other.tasks if len(other.tasks) == 1 else [task]

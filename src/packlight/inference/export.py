@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from packlight.errors import PacklightError, require
 from packlight.files import write_atomically
 from packlight.inference.quantising import Quantised, quantised, sample_images
+from packlight.inference.standalone import Standalone
 from packlight.inference.task_networks import TaskNetworks
 from packlight.networks.backbones import STAGES, WITHOUT_BATCHNORM, BackboneSpec, build_network
 from packlight.networks.classifier import Pool
@@ -43,6 +44,16 @@ def export_int8(pack: TaskNetworks, task: str, path: Path, images: Sequence[str]
     small = quantised(_onnx(pack, task, _metadata(pack, task)), sample)
     write_atomically(path, small.model, pack.contents.mode)
     return small
+
+
+def export_standalone(pack: TaskNetworks, task: str, path: Path) -> None:
+    """Write a task as an `.onnx` file that takes an image of any size, and answers as `predict` does."""
+    require(path.suffix.lower() == ".onnx", f"--standalone writes ONNX, so end {path.name} in .onnx.")
+    _spare_packs(path)
+    whole, image = Standalone(pack, task), torch.zeros(37, 41, 3, dtype=torch.uint8)
+    metadata = {key: text for key, text in _metadata(pack, task).items() if key != "preprocess"}
+    graph = _graph(whole, ("image", image, {0: "height", 1: "width"}), whole.outputs, metadata)
+    write_atomically(path, graph, pack.contents.mode)
 
 
 def _spare_packs(path: Path) -> None:
@@ -103,17 +114,28 @@ def _in_original(spec: BackboneSpec, backbone: State, network: nn.Module, exampl
 
 
 def _onnx(pack: TaskNetworks, task: str, metadata: dict[str, str]) -> bytes:
+    given = "images", _example(pack, task), {0: "batch"}
+    return _graph(pack.network(task).float(), given, ["logits"], metadata)
+
+
+def _graph(
+    network: nn.Module,
+    given: tuple[str, Tensor, dict[int, str]],
+    outputs: list[str],
+    metadata: dict[str, str],
+) -> bytes:
+    """`given` is the input's name, an example of it, and the names of the axes that may have any length."""
     require(find_spec("onnxscript"), "exporting to ONNX needs the onnx extra: pip install onnx onnxscript")
-    network = pack.network(task).float()
+    name, example, free = given
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):  # The exporter's notes on its own internals.
             program = torch.onnx.export(
                 network,
-                (_example(pack, task),),
-                input_names=["images"],
-                output_names=["logits"],
-                dynamic_shapes=({0: "batch"},),
+                (example,),
+                input_names=[name],
+                output_names=outputs,
+                dynamic_shapes=(free,),
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:

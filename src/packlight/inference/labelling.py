@@ -19,25 +19,32 @@ _HEAT_SIDE = 512
 
 
 class Labeller:
-    """One task of a pack, or with None whichever each image belongs to, on one device."""
+    """Some tasks of a pack, or without any whichever each image belongs to, on one device."""
 
-    def __init__(self, pack: TaskNetworks, task: str | None, device: Device, asking: Asking) -> None:
-        asking.check_classes(pack.contents.tasks if task is None else [pack.task(task)])
-        self.pack = pack = pack if task is None else pack.for_task(task)
+    def __init__(self, pack: TaskNetworks, tasks: Sequence[str], device: Device, asking: Asking) -> None:
+        tasks = [pack.task(task).name for task in tasks]
+        asking.check_classes(map(pack.task, tasks) if tasks else pack.contents.tasks)
+        self.pack = pack = pack.for_tasks(*tasks) if tasks else pack
         self.predictor = pack.predictor(device)
         self._answerer, self._asking = self.predictor.answerer, asking
-        self.task = self._answerer.settled(task)
+        self.asked: Sequence[str | None] = [*dict.fromkeys(tasks)] or [self._answerer.settled(None)]
+        self.task = self.asked[0]
 
     def run(self, paths: Sequence[Item], batch_size: int) -> Iterator[dict[str, Any] | UnreadableImageError]:
-        """For each path in order, its result or the reason why there is none."""
+        """For each path in order, a result for each task, or the reason why there are none."""
+        step = max(batch_size // len(self.asked), 1)
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            for start in range(0, len(paths), batch_size):
-                batch = paths[start : start + batch_size]
+            for start in range(0, len(paths), step):
+                batch = paths[start : start + step]
                 images = list(pool.map(self._read, batch))
                 read = [image for image in images if not isinstance(image, UnreadableImageError)]
-                lines = iter(self._answerer.answers(read, [self.task] * len(read), self._asking))
+                rows = [image for image in read for _ in self.asked]
+                lines = iter(self._answerer.answers(rows, [*self.asked] * len(read), self._asking))
                 for path, image in zip(batch, images, strict=True):
-                    yield image if isinstance(image, UnreadableImageError) else {"path": path, **next(lines)}
+                    if isinstance(image, UnreadableImageError):
+                        yield image
+                    else:
+                        yield from ({"path": path, **next(lines)} for _ in self.asked)
 
     def picked(self, lines: Sequence[dict[str, Any]], count: int) -> list[dict[str, Any]]:
         """Those of one task's results whose images are most worth labelling. Each must list two labels."""
@@ -55,13 +62,14 @@ class Labeller:
             image = image.resize((image.width * factor, image.height * factor))
         heat = self.predictor.heat_overlay(path, task, line["label"], image.size)
         image.paste(heat, mask=heat)
-        # Images in different folders may have one name.
-        file = folder / f"{Path(path).stem[:50]}-{derive_seed(str(Path(path).absolute())) % 16**8:08x}.png"
+        # Images in different folders may have one name, and an image has a map for each task.
+        mark = derive_seed(str(Path(path).absolute()), task) % 16**8
+        file = folder / f"{Path(path).stem[:50]}-{mark:08x}.png"
         write_atomically(file, encoded(image, "png"))
         return {**line, "heat_map": str(file)}
 
     def _read(self, path: Item) -> Views | UnreadableImageError:
         try:
-            return self._answerer.views(path, self.task)
+            return self._answerer.views(path, *self.asked)
         except UnreadableImageError as error:
             return error

@@ -17,7 +17,7 @@ from packlight.images.decoding import Given
 from packlight.images.listing import images_in
 from packlight.inference.answers import Asking
 from packlight.inference.evaluation import RANKED, Evaluator, Scores, counterpart
-from packlight.inference.export import export_int8, export_task
+from packlight.inference.export import export_int8, export_standalone, export_task
 from packlight.inference.labelling import Labeller
 from packlight.inference.predictor import Predictor
 from packlight.inference.quantising import Quantised
@@ -79,11 +79,11 @@ class Pack(TaskNetworks):
             Asking(RANKED, thresholds=thresholds or {}),
             (as_given(path), split, Choices(**choices)),
         )
-        evaluator = Evaluator(labeller := Labeller(self, task, device, asking), *images)
+        labeller = Labeller(self, [] if task is None else [task], device, asking)
+        evaluator = Evaluator(labeller, *images)
         if against is not None:
-            evaluator.compare_with(
-                Evaluator(Labeller(against, counterpart(against, labeller.task), device, asking), *images)
-            )
+            other = Labeller(against, counterpart(against, labeller.task), device, asking)
+            evaluator.compare_with(Evaluator(other, *images))
         evaluation = evaluator.run(_BATCH)
         for note in (*evaluator.notes, *evaluation.unreadable):
             log.warning("Note: %r", note)
@@ -101,15 +101,21 @@ class Pack(TaskNetworks):
         return found.to_dict()
 
     def export(
-        self, task: str, path: str | os.PathLike[str], int8: str | os.PathLike[str] | None = None
+        self,
+        task: str,
+        path: str | os.PathLike[str],
+        int8: str | os.PathLike[str] | None = None,
+        standalone: bool = False,
     ) -> Quantised | None:
         """Write a task as a dense `.safetensors` or `.onnx` file.
 
         With `int8`, a folder of images, it is quantised on those, and what was measured of it is returned.
+        A `standalone` file takes an image of any size, and gives the scores and the distance of `predict`.
         """
         if int8 is None:
-            export_task(self, task, user_path(path))
+            (export_standalone if standalone else export_task)(self, task, user_path(path))
             return None
+        require(not standalone, "a standalone file is not quantised. Give --int8 or --standalone.")
         require(Path(as_given(int8)).is_dir(), f"--int8 takes a folder of images, not {int8}.")
         return export_int8(self, task, user_path(path), images_in(Path(as_given(int8))))
 

@@ -84,7 +84,7 @@ def review_images(pack: TaskNetworks, task: str, path: Path, choices: Choices, d
             *notes,
             "The pack has no base, and its features have learnt these labels. Fewer mistakes show.",
         ]
-    predictor, way = pack.for_task(task).predictor(device), pack.preprocess(task)
+    predictor, way = pack.for_tasks(task).predictor(device), pack.preprocess(task)
     train, judged, suspects, unreadable = splits["train"], 0, list[Suspect](), list[str]()
     parts = train.group_numbers % -(len(train) // -_AT_ONCE)
     for part in np.unique(parts):

@@ -100,10 +100,9 @@ class TaskNetworks:
         assign(backbone, self.contents.weights | self.contents.shared)
         return Predictor(backbone, self.contents, usable_device(device))
 
-    def for_task(self, name: str) -> Self:
-        """What running one task needs. On a base the others are left out, and so never read."""
-        task = self.task(name)
-        alone = replace(self.contents, tasks=[task])
+    def for_tasks(self, *names: str) -> Self:
+        """What running these tasks needs. On a base the others are left out, and so never read."""
+        alone = replace(self.contents, tasks=[*map(self.task, dict.fromkeys(names))])
         return type(self)(alone, self._allow_import) if self.contents.base else self
 
     def empty_backbone(self, name: str | None = None) -> Backbone:

@@ -9,6 +9,7 @@ from packlight.images.pictures import data_uri
 from packlight.inference.answers import Asking, Views
 from packlight.inference.heat_maps import overlay
 from packlight.inference.predictor import Predictor
+from packlight.serving.monitoring import Monitor
 
 MAX_BATCH = 32
 
@@ -20,8 +21,11 @@ class Job(NamedTuple):
     views: Views
     task: str | None
     heat_size: tuple[int, int] | None = None  # The width and height of the heat map, if one is wanted.
+    picture: str | None = None  # The image itself, for a browser that cannot show its format.
 
     def completed(self, line: dict[str, Any]) -> dict[str, Any]:
+        if self.picture:
+            line = {**line, "picture": self.picture}
         if self.heat_size is None:
             return line
         pixels = self.views[self.predictor.task(line["task"]).preprocess]
@@ -34,7 +38,7 @@ class Batcher:
 
     def __init__(self, asking: Asking) -> None:
         self._asking, self._thread = asking, ThreadPoolExecutor(1)
-        self._waiting = deque[tuple[Job, Future]]()
+        self._waiting, self.monitor = deque[tuple[Job, Future]](), Monitor()
 
     async def answer(self, job: Job) -> dict[str, Any]:
         line = Future[dict[str, Any]]()
@@ -51,6 +55,7 @@ class Batcher:
             try:
                 answers = predictor.answerer.answers(images, tasks, self._asking)
                 answers = list(map(Job.completed, own.values(), answers))
+                self.monitor.count_batch(answers)
             except Exception as error:  # These requests get status 500, and the server goes on.
                 for line in own:
                     line.set_exception(error)

@@ -12,7 +12,7 @@ from starlette.types import Message
 
 from packlight.errors import PacklightError, listing
 from packlight.images.decoding import Item, UnreadableImageError, as_item, opened
-from packlight.images.pictures import picture
+from packlight.images.pictures import data_uri, picture
 from packlight.serving.batching import Job
 from packlight.serving.live_pack import LivePack
 
@@ -24,8 +24,9 @@ SMALL_BYTES, MAX_LARGE_UPLOADS = 1_000_000, 16
 SMALL_PIXELS = 13_000_000
 # These decoders take 12 to 24 bytes a pixel, where PNG's takes 4. At these sizes that is nearly a gigabyte.
 MAX_PIXELS_BY_FORMAT = {"AVIF": 70_000_000, "HEIF": 70_000_000, "WEBP": 52_000_000, "JPEG2000": 35_000_000}
-_MAX_PARTS, _HEAT_SIDE = 16, 128
-_USAGE = "Send a multipart form with the file `image`, and optionally the texts `task` and `heat_map`."
+MAX_TASKS, _MAX_FILES, _PICTURE_SIDE = 32, 16, 128
+_SWITCHES = ("heat_map", "picture")
+_USAGE = "Send a multipart form with the file `image`, and optionally the text `task`, which may repeat."
 _TOO_LARGE = f"The upload is past the limit of {MAX_BYTES // 10**6} MB."
 
 
@@ -49,7 +50,8 @@ class Intake:
         finally:
             self._in_hand -= 1
 
-    async def job(self, request: Request) -> Job:
+    async def jobs(self, request: Request) -> list[Job]:
+        """One for each task that the request names, or one that finds its task."""
         _check_headers(request)
         run = asyncio.get_running_loop().run_in_executor
         async with AsyncExitStack() as held:
@@ -83,25 +85,30 @@ class Intake:
 
         try:
             async with asyncio.timeout_at(end) as timeout:
-                return await Request(request.scope, receive).form(max_files=_MAX_PARTS, max_fields=_MAX_PARTS)
+                limited = Request(request.scope, receive)
+                return await limited.form(max_files=_MAX_FILES, max_fields=2 * MAX_TASKS)
         except (TimeoutError, ClientDisconnect):
             cause = f"The upload did not arrive within {UPLOAD_SECONDS} seconds."
             raise HTTPException(408, cause, {"Connection": "close"}) from None
 
-    def _decode_if_small(self, image: UploadFile, task: str | None, heat: bool) -> Job | None:
+    def _decode_if_small(self, image: UploadFile, tasks: list[str], wanted: set[str]) -> list[Job] | None:
         with opened(_item(image), follow_metadata=False) as (header, _):
             pixels, kind = header.width * header.height, header.format or ""
         if pixels > (most := MAX_PIXELS_BY_FORMAT.get(kind, pixels)):
             raise HTTPException(413, f"The limit for {kind} is {most:,} pixels. Send a JPEG or a PNG.")
-        return self._decode(image, task, heat) if pixels <= SMALL_PIXELS else None
+        return self._decode(image, tasks, wanted) if pixels <= SMALL_PIXELS else None
 
-    def _decode(self, image: UploadFile, task: str | None, heat: bool) -> Job:
+    def _decode(self, image: UploadFile, tasks: list[str], wanted: set[str]) -> list[Job]:
         predictor = self._pack.predictor
-        if task is None and not predictor.answerer.finds_tasks:
+        if not (tasks or predictor.answerer.finds_tasks):
             raise HTTPException(400, "Name a `task`. This pack lacks the statistics that would find it.")
-        task = predictor.answerer.settled(task and predictor.task(task).name)
-        size = picture(_item(image), _HEAT_SIDE).size if heat else None
-        return Job(predictor, predictor.answerer.views(_item(image), task), task, size)
+        asked = [predictor.task(task).name for task in tasks] or [predictor.answerer.settled(None)]
+        views, size, shown = predictor.answerer.views(_item(image), *asked), None, None
+        if wanted:
+            small = picture(_item(image), _PICTURE_SIDE)
+            size = small.size if "heat_map" in wanted else None
+            shown = data_uri(small) if "picture" in wanted else None
+        return [Job(predictor, views, task, size, shown) for task in asked]
 
 
 def _item(image: UploadFile) -> Item:
@@ -118,16 +125,19 @@ def _check_headers(request: Request) -> None:
         raise HTTPException(413, _TOO_LARGE)
 
 
-def _fields(form: FormData) -> tuple[UploadFile, str | None, bool]:
-    if odd := [
-        name for name in form if name not in ("image", "task", "heat_map") or len(form.getlist(name)) > 1
-    ]:
+def _fields(form: FormData) -> tuple[UploadFile, list[str], set[str]]:
+    """The image, the tasks, and the switches that are on."""
+    odd = [name for name in form if name not in ("image", *_SWITCHES) or len(form.getlist(name)) > 1]
+    if odd := [name for name in odd if name != "task"]:
         raise HTTPException(400, f"The form has an unknown or repeated field: {listing(odd)}. {_USAGE}")
-    image, task = form.get("image"), form.get("task", "")
+    image, tasks = form.get("image"), [one for one in form.getlist("task") if isinstance(one, str)]
     if isinstance(image, str):
         raise HTTPException(400, f"`image` is text, and the server reads no path or URL. {_USAGE}")
-    if image is None or not isinstance(task, str):
+    if image is None or len(tasks) < len(form.getlist("task")):
         raise HTTPException(400, _USAGE)
-    if (heat := form.get("heat_map", "false")) not in ("true", "false"):
-        raise HTTPException(400, "`heat_map` is true or false.")
-    return image, task or None, heat == "true"
+    if len(tasks) > MAX_TASKS:
+        raise HTTPException(400, f"A request names at most {MAX_TASKS} tasks.")
+    for name in _SWITCHES:
+        if form.get(name, "false") not in ("true", "false"):
+            raise HTTPException(400, f"`{name}` is true or false.")
+    return image, [] if tasks == [""] else tasks, {name for name in _SWITCHES if form.get(name) == "true"}

@@ -1,5 +1,6 @@
 """The routes of a pack, and the process that serves them."""
 
+import asyncio
 import logging
 import signal
 import socket
@@ -9,6 +10,7 @@ from threading import Event, Thread
 import uvicorn
 from fastapi import Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, Response
+from prometheus_client import CONTENT_TYPE_LATEST
 
 from packlight.errors import PacklightError
 from packlight.serving.access import Access
@@ -36,11 +38,16 @@ def build_app(pack: LivePack, access: Access, batcher: Batcher) -> FastAPI:
     @app.post("/predict", dependencies=with_key)
     async def predict(request: Request) -> Response:
         with intake.in_hand():
-            return JSONResponse(await batcher.answer(await intake.job(request)))
+            lines = await asyncio.gather(*map(batcher.answer, await intake.jobs(request)))
+            return JSONResponse(lines if len(lines) > 1 else lines[0])
 
     @app.get("/tasks", dependencies=with_key)
     async def tasks() -> Response:
         return JSONResponse({name: task.classes for name, task in pack.predictor.tasks.items()})
+
+    @app.get("/metrics", dependencies=with_key)
+    async def metrics() -> Response:
+        return Response(batcher.monitor.text(), media_type=CONTENT_TYPE_LATEST)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -60,7 +67,7 @@ def _add_file(app: FastAPI, route: str, content: bytes, kind: str) -> None:
 def serve(pack: LivePack, access: Access, batcher: Batcher, port: int) -> None:
     """Answer requests until SIGTERM or Ctrl-C, and then finish those in hand."""
     config = uvicorn.Config(
-        pausing_timers(build_app(pack, access, batcher)),
+        pausing_timers(batcher.monitor.watching(build_app(pack, access, batcher))),
         http=TimedConnection,
         proxy_headers=False,  # A request must keep the address of its connection, by which that is found.
         ws="none",

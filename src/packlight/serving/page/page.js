@@ -1,25 +1,44 @@
 const byId = (id) => document.getElementById(id);
 const copyOf = (id) => byId(id).content.firstElementChild.cloneNode(true);
-const photos = [];
+const photos = new Set();
+let key = "";
 let lastAsked = Promise.resolve();
 
 async function ask(route, options) {
-  const response = await fetch(route, { ...options, headers: { "X-API-Key": byId("key").value } });
-  if (response.status === 401) byId("unlock").hidden = false;
-  const answer = await response.json().catch(() => ({ detail: response.statusText }));
+  const response = await fetch(route, { ...options, headers: { "X-API-Key": key } }).catch(() => {
+    throw new Error("The server does not answer. It may have stopped.");
+  });
+  if (response.status === 401) {
+    byId("unlock").hidden = false;
+    throw new Error(key ? "The server refused that API key." : "Enter this server's API key.");
+  }
+  const answer = await response.json().catch(() => ({ detail: `The server failed, with status ${response.status}.` }));
   if (!response.ok) throw new Error(answer.detail);
   return answer;
 }
 
+function complain(text) {
+  byId("problem").textContent = text;
+  byId("retry").hidden = !text || !byId("unlock").hidden;
+}
+
+// Returns whether the server answered.
 async function listTasks() {
   try {
     const names = Object.keys(await ask("tasks"));
     const select = byId("task");
-    select.replaceChildren(select.options[0], ...names.map((name) => new Option(name, name)));
+    const [first, ...listed] = select.options;
+    const chosen = select.value;
     byId("unlock").hidden = true;
-    byId("problem").textContent = "";
+    complain("");
+    if (JSON.stringify(names) !== JSON.stringify(listed.map(({ value }) => value))) {
+      select.replaceChildren(first, ...names.map((name) => new Option(name, name, false, name === chosen)));
+      byId("notice").textContent = select.value === chosen ? "" : `The pack no longer has the task ${chosen}.`;
+    }
+    return true;
   } catch (error) {
-    byId("problem").textContent = byId("unlock").hidden ? error.message : "Enter this server's API key.";
+    complain(error.message);
+    return false;
   }
 }
 
@@ -32,56 +51,106 @@ function guess(entry, line) {
   return item;
 }
 
-function show(card, { title, line, problem = "" }) {
+function show({ card, line, problem }) {
+  const part = (selector) => card.querySelector(selector);
   const stranger = line?.known === false;
   card.classList.toggle("stranger", stranger);
-  card.querySelector("h2").textContent = stranger ? "None of these" : (title ?? line.label);
-  card.querySelector(".task").textContent = line ? `${stranger ? "Nearest task" : "Task"}: ${line.task}` : "";
-  Object.assign(card.querySelector(".heat"), { hidden: !line?.heat_map, src: line?.heat_map ?? "data:," });
-  card.querySelector(".problem").textContent = problem;
-  card.querySelector("ol").replaceChildren(...(line?.top_k ?? []).map((entry) => guess(entry, line)));
+  part("h2").textContent = stranger ? "None of these" : (line?.label ?? (problem ? "No answer" : "…"));
+  part(".task").textContent = line ? `${stranger ? "Nearest task" : "Task"}: ${line.task}` : "";
+  part(".doubt").hidden = !stranger;
+  part(".problem").textContent = problem ?? "";
+  part(".retry").hidden = !problem;
+  part("ol").replaceChildren(...(line?.top_k ?? []).map((entry) => guess(entry, line)));
+  Object.assign(part(".heat"), { hidden: !(line?.heat_map && byId("heat").checked), src: line?.heat_map ?? "data:," });
+  if (line?.picture) Object.assign(part("img"), { hidden: false, src: line.picture });
 }
 
-// One at a time, so that a dropped album cannot overload the server and the latest answer comes last.
-function label({ file, card }) {
-  show(card, { title: "…" });
+const lacksAnswer = (photo) => photos.has(photo) && (!photo.line || (byId("heat").checked && !photo.line.heat_map));
+
+// One at a time, so that a dropped album cannot overload the server.
+function label(photo) {
+  show(Object.assign(photo, { problem: null }));
   lastAsked = lastAsked.then(async () => {
+    if (!lacksAnswer(photo)) return;
+    const image = photo.card.querySelector("img");
+    image.hidden = await image.decode().then(() => false, () => true); // As for TIFF, in most browsers.
     const body = new FormData();
-    body.append("image", file);
-    body.append("task", byId("task").value);
+    body.append("image", photo.file);
+    body.append("task", photo.task);
     body.append("heat_map", byId("heat").checked);
+    body.append("picture", image.hidden);
     try {
-      show(card, { line: await ask("predict", { method: "POST", body }) });
+      photo.line = await ask("predict", { method: "POST", body });
     } catch (error) {
-      show(card, { title: "No answer", problem: error.message });
+      photo.problem = error.message;
     }
+    show(photo);
   });
 }
 
+// A photo keeps the task that was chosen when it was added.
 function add(files) {
-  const added = [...files].map((file) => ({ file, card: copyOf("card") }));
-  for (const { file, card } of added) {
-    card.querySelector("img").src = URL.createObjectURL(file);
-    card.querySelector(".file").textContent = file.name;
+  const added = files.map((file) => ({ file, task: byId("task").value, card: copyOf("card") }));
+  for (const photo of added) {
+    const part = (selector) => photo.card.querySelector(selector);
+    const address = URL.createObjectURL(photo.file);
+    part("img").src = address;
+    part(".file").textContent = photo.file.name;
+    part(".retry").onclick = () => label(photo);
+    part(".again").onclick = () => add([photo.file]);
+    part(".remove").onclick = () => {
+      photos.delete(photo);
+      photo.card.remove();
+      URL.revokeObjectURL(address);
+    };
+    photos.add(photo);
+    label(photo);
   }
   byId("cards").prepend(...added.map(({ card }) => card));
-  photos.unshift(...added);
-  added.forEach(label);
+  listTasks();
+}
+
+async function imagesIn(entry) {
+  if (entry.name.startsWith(".")) return [];
+  if (entry.isFile) {
+    const file = await new Promise((resolve, reject) => entry.file(resolve, reject));
+    return file.type.startsWith("image/") || /\.(hei[cf]|tiff?)$/i.test(file.name) ? [file] : [];
+  }
+  const reader = entry.createReader();
+  const entries = [];
+  // Each call gives up to a hundred more.
+  for (let more; (more = await new Promise((resolve, reject) => reader.readEntries(resolve, reject))).length; ) {
+    entries.push(...more);
+  }
+  entries.sort((one, other) => one.name.localeCompare(other.name));
+  return (await Promise.all(entries.map(imagesIn))).flat();
+}
+
+async function retry() {
+  if (await listTasks()) [...photos].filter(({ problem }) => problem).forEach(label);
 }
 
 byId("photos").addEventListener("change", ({ target }) => {
-  add(target.files);
+  add([...target.files]);
   target.value = "";
 });
 document.addEventListener("dragover", (event) => event.preventDefault());
-document.addEventListener("drop", (event) => {
+document.addEventListener("drop", async (event) => {
   event.preventDefault();
-  add(event.dataTransfer.files);
+  const dropped = [...event.dataTransfer.items].map((item) => {
+    const entry = item.webkitGetAsEntry();
+    return entry?.isDirectory ? imagesIn(entry) : (item.getAsFile() ?? []);
+  });
+  const files = (await Promise.all(dropped).catch(() => [])).flat();
+  byId("notice").textContent = files.length ? "" : "No images could be read from what you dropped.";
+  add(files);
 });
-for (const id of ["task", "heat"]) byId(id).addEventListener("change", () => photos.forEach(label));
-byId("unlock").addEventListener("submit", async (event) => {
+byId("heat").addEventListener("change", () => [...photos].reverse().filter(({ line }) => line).forEach(label));
+byId("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
-  await listTasks();
-  photos.forEach(label);
+  key = byId("key").value.trim();
+  retry();
 });
+byId("retry").addEventListener("click", retry);
+for (const target of [window, byId("task")]) target.addEventListener("focus", listTasks);
 listTasks();

@@ -81,7 +81,7 @@ def scores_without_task(
     if len(pack.tasks) < 2 or not all(task.parts.get(STATISTICS) for task in pack.contents.tasks):
         return {}
     labeller, most, scores = (
-        Labeller(pack, None, device, Asking(1)),
+        Labeller(pack, [], device, Asking(1)),
         max(_IMAGES // len(images), _LEAST_A_TASK),
         {},
     )
