@@ -6,6 +6,7 @@ from pathlib import Path
 from packlight.cli.main import main
 
 CONFIGS = Path(__file__).parent.parent / "configs"
+_OURS = "--model.allow_import", "true"  # The checkpoints are those that `fit` has written.
 
 
 def packlight(*args: object) -> None:
@@ -21,12 +22,12 @@ def fit(config: str, folder: Path, root: str, settings: dict[str, str]) -> float
         where = ["--data.root", root, "--trainer.default_root_dir", folder]
         packlight("fit", "--config", CONFIGS / f"{config}.yaml", *where, *flags)
     elif not (results.exists() and json.loads(results.read_text())["finished"]):
-        packlight("fit", "--ckpt_path", checkpoint)
+        packlight("fit", "--ckpt_path", checkpoint, *_OURS)
     return json.loads(results.read_text())["mean_top1"]
 
 
 def test(folder: Path) -> float:
     results = folder / "results-test.json"
     if not results.exists():
-        packlight("test", "--ckpt_path", folder / "last.ckpt")
+        packlight("test", "--ckpt_path", folder / "last.ckpt", *_OURS)
     return json.loads(results.read_text())["mean_top1"]

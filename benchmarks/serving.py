@@ -20,6 +20,7 @@ from dataclasses import replace
 from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
+from threading import Thread
 
 import peft
 import torch
@@ -143,7 +144,9 @@ def running(pack: Pack, file: Path) -> Iterator[int]:
     command = [sys.executable, "-m", "packlight", "serve", str(file), "--port=0", f"--device={DEVICE}"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            yield next(int(port[1]) for line in server.stderr if (port := re.search(r"//.*:(\d+)$", line)))
+            port = next(int(port[1]) for line in server.stderr if (port := re.search(r"//.*:(\d+)$", line)))
+            Thread(target=server.stderr.read, daemon=True).start()  # Or the access log would fill the pipe.
+            yield port
         finally:
             server.terminate()
 

@@ -10,14 +10,10 @@ from itertools import count
 from pathlib import Path
 
 import peers
-import torch
 from loops import BareStep, Case, UsualLoop
 from timing import DEVICE, alternate, header, quiet_fit, row, seconds
 from turns import Turns
 
-from packlight.distill.losses import mutual_information, vid_loss
-from packlight.distill.terms import VIDTerm
-from packlight.networks.taps import Survey
 from packlight.runs.hardware import keep_freed_memory
 
 CONVNET = Case("convnet", 32, steps=50)
@@ -26,7 +22,8 @@ LARGE = (
     if DEVICE.type == "cuda"
     else [Case("resnet18", 64, steps=15)]
 )
-PAIRED = {"convnet": ["block3", "block4"], "resnet18": ["layer3", "layer4"], "resnet50": ["layer3", "layer4"]}
+PAIRED = {"convnet": ["block2", "block3", "block4"]}
+PAIRED |= {name: ["layer2", "layer3", "layer4"] for name in ("resnet18", "resnet50")}
 
 
 def warm_epoch(step: Callable[[], object], case: Case) -> Callable[[], object]:
@@ -78,32 +75,6 @@ def vid(case: Case, scratch: Path) -> None:
     row("torchdistill's VID step over ours", case, Turns.ratios("peer", "steps"))
 
 
-def vid_profile(case: Case, _: Path) -> None:
-    """What VID adds to a step, forward and backward, in shares of the step without it."""
-    if case != CONVNET:
-        return
-    bare = BareStep(case).with_teacher()
-    survey = Survey(bare.network[0], bare.images, "student")
-    pairs = []
-    for shape in map(survey.shape, PAIRED[case.backbone]):
-        maps = torch.rand(case.batch, *shape, device=DEVICE).contiguous(memory_format=torch.channels_last)
-        term = VIDTerm(shape, shape, narrow=True).to(DEVICE, memory_format=torch.channels_last)
-        pairs.append((term, maps, maps.clone().requires_grad_()))
-
-    def means() -> None:
-        for term, teacher, student in pairs:
-            term.mean(student).backward(teacher)
-
-    def losses() -> None:
-        for term, teacher, student in pairs:
-            loss = vid_loss(teacher, student, term.variance())
-            loss.backward()
-            mutual_information(teacher, loss.detach())
-
-    for name, work in (("mean networks", means), ("losses and information", losses)):
-        row(f"VID's {name} over teacher forward plus student step", case, alternate(work, bare, 21)[1:])
-
-
 def avalanche(case: Case, scratch: Path) -> None:
     """Two tasks of 4 + 2 epochs in float32, from reading the files to the last score."""
     if case != CONVNET:
@@ -122,7 +93,7 @@ def avalanche(case: Case, scratch: Path) -> None:
     row("Avalanche's whole sequence over ours", case, ratios)
 
 
-PARTS = {part.__name__: part for part in (masks, fit, vid, vid_profile, avalanche)}
+PARTS = {part.__name__: part for part in (masks, fit, vid, avalanche)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -9,6 +9,7 @@ model:
     backbone: wrn-16-2
     epochs: 200
     losses: {vid: 10}
+    mean_layers: 3
     mix: none
     pairs:
       - {teacher: group1, student: group1}

@@ -14,7 +14,7 @@ from packlight.distill.losses import (
     vid_loss,
 )
 from packlight.distill.mixing import Mixer
-from packlight.distill.terms import Variance, VIDTerm
+from packlight.distill.terms import Means, Variance, VIDTerm
 
 SEEDS = range(5)
 
@@ -68,14 +68,27 @@ def test_the_estimate_recovers_the_information_of_correlated_gaussians(rho, scal
     torch.manual_seed(0)
     student, noise = torch.randn(2, 20000, 1, 1, 1)
     teacher = scale * (rho * student + math.sqrt(1 - rho**2) * noise)
-    term = VIDTerm(teacher.shape[1:], student.shape[1:], linear=True)
+    term = VIDTerm(teacher.shape[1:], student.shape[1:], Means())
     optimizer = torch.optim.Adam(term.parameters(), 0.1)
     for _ in range(250):
         optimizer.zero_grad()
-        (loss := term(teacher, student)).backward()
+        loss, information = term(teacher, student)
+        loss.backward()
         optimizer.step()
-    assert mutual_information(teacher, loss).item() == pytest.approx(nats, abs=0.02)
-    assert term.variance().item() == pytest.approx(scale**2 * (1 - rho**2), rel=0.05)
+    assert information.item() == pytest.approx(nats, abs=0.02)
+    assert mutual_information(teacher / scale, loss).item() == pytest.approx(nats, abs=0.02)
+    assert term.variance().item() == pytest.approx(1 - rho**2, rel=0.05)
+    exact = stats.norm.logpdf(teacher / scale, rho * student, math.sqrt(1 - rho**2))[:, 0]
+    assert np.abs(term.log_likelihood(teacher, student).detach().numpy() - exact).mean() < 0.05
+
+
+def test_no_channels_scale_or_offset_matters_and_a_constant_one_adds_no_information():
+    teacher, student, scales = normal(0, (16, 3, 4, 4), (16, 2, 4, 4), (3, 1, 1))
+    term = VIDTerm(teacher.shape[1:], student.shape[1:], Means(layers=3)).double()
+    torch.testing.assert_close(
+        term(teacher * scales.exp() + 50, student), term(teacher, student), atol=1e-2, rtol=0
+    )
+    assert VIDTerm(teacher.shape[1:], student.shape[1:], Means()).double()(0 * teacher, student)[1] < 0
 
 
 def test_large_values_and_half_precision():
@@ -102,10 +115,10 @@ def test_a_dimension_of_one_does_not_broadcast():
 )
 def test_mean_networks_fit_any_two_shapes(teacher, student):
     term, source = (
-        VIDTerm(torch.Size(teacher), torch.Size(student)),
+        VIDTerm(torch.Size(teacher), torch.Size(student), Means(layers=3)),
         torch.randn(8, *student, requires_grad=True),
     )
-    term(torch.randn(8, *teacher), source).backward()
+    term(torch.randn(8, *teacher), source)[0].backward()
     assert source.grad.any()
     assert all(parameter.grad is not None for parameter in term.parameters())
 

@@ -37,8 +37,8 @@ def test_each_task_has_its_own_teacher_and_the_run_resumes_exactly(digits_run, m
     ]
     settings = {**WITNESS, "model.teachers": teachers, "model.masks": True, "model.retrain_epochs": 2}
     whole = fit("whole", settings).absolute()
-    assert losses(whole) == {"a": ["vid", "vid"], "b": ["vid", "vid", "kd"], "c": ["kd"]}
-    assert max(results(whole)["teachers"]["b"]["terms"][0]["variance"]) < 5
+    assert losses(whole) == {"a": ["vid"] * 3, "b": [*["vid"] * 3, "kd"], "c": ["kd"]}
+    assert min(results(whole)["teachers"]["b"]["terms"][0]["variance"]) < 1
     assert unchanged(whole) == [True] * 3
     fit("stopped", {**settings, "trainer.max_epochs": 5})
     monkeypatch.chdir("stopped")

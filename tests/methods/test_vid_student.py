@@ -64,7 +64,7 @@ def test_all_losses_combine_and_are_logged(student):
     assert float(last["train_loss"]) == pytest.approx(total, rel=1e-4)
     learnt = [term for term in terms(run) if term["variance"]]
     assert [len(term["variance"]) for term in learnt] == [12, 8, 3]
-    assert all(0 < min(term["variance"]) < 5 for term in learnt)
+    assert all(0 < min(term["variance"]) < 1 for term in learnt)
     assert float(last["train_information_vid_block1_block1"]) == learnt[1]["information"]
 
 
@@ -83,13 +83,34 @@ def test_all_losses_combine_and_are_logged(student):
 def test_unlike_students_learn_their_variances(student, settings):
     learnt = [term["variance"] for term in terms(fit("run", {**student, **settings})) if term["variance"]]
     assert len(learnt) >= 2
-    assert all(min(variance) < 4.9999 for variance in learnt)
+    assert all(variance != pytest.approx([1] * len(variance)) for variance in learnt)
+
+
+@pytest.mark.parametrize(
+    ("settings", "fade", "mix"),
+    [
+        ({}, 1, "cutmix"),
+        ({"model.backbone": "mlp", "model.backbone_args": {"hidden": 16}}, 0.001, "none"),
+        ({"data.tasks": TASKS[1:2]}, 0.001, "none"),
+        ({"model.fade": 0.25}, 0.25, "cutmix"),
+    ],
+    ids=["alike", "mlp", "other classes", "given"],
+)
+def test_features_fade_where_the_student_cannot_be_its_teacher(student, settings, fade, mix):
+    run = fit("run", {**student, **settings, "model.epochs": 2})
+    (task,) = results(run)["plan"]["tasks"].values()
+    assert task["teacher"]["mix"] == mix
+    for row in csv.DictReader(Path("run/metrics.csv").read_text().splitlines()):
+        features = sum(float(row[key]) for key in row if key.startswith("train_vid_"))
+        weight = task["teacher"]["losses"]["vid"] * fade ** (int(row["epoch"]) / 2)
+        total = float(row["train_task"]) + float(row.get("train_kd", 0)) + weight * features
+        assert float(row["train_loss"]) == pytest.approx(total, rel=1e-4)
 
 
 def test_weight_decay_spares_the_variances(student):
     # With next to no weight on VID, only decay could move them.
     settings = {"model.losses": {"vid": 1e-12}, "model.optimizer_args": {"weight_decay": 0.1}}
-    assert terms(fit("run", {**student, **settings}))[0]["variance"] == pytest.approx([5] * 12)
+    assert terms(fit("run", {**student, **settings}))[-1]["variance"] == pytest.approx([1] * 16)
 
 
 def test_the_teacher_stays_as_it_was_and_out_of_the_checkpoint(student, digits_run, monkeypatch):
@@ -123,7 +144,7 @@ def test_a_student_resumes_exactly_and_is_scored_without_its_teacher(student, mo
 def test_two_ranks_train_one_student(student):
     run = fit("run", {**student, **TWO_RANKS, **WITNESS})
     torch.testing.assert_close(*(torch.load(run / f"a-rank{r}.pt") for r in (0, 1)), rtol=0, atol=0)
-    assert max(terms(run)[0]["variance"]) < 5
+    assert min(terms(run)[0]["variance"]) < 1
 
 
 def test_a_subset_of_the_classes_gets_the_teachers_matching_logits(digits_run):

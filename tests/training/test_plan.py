@@ -41,7 +41,7 @@ WAYS = {
         STUDENT,
         {
             **{"lr": 0.02, "optimizer": "torch.optim.AdamW", "optimizer_args": {"weight_decay": 0.05}},
-            **{"schedule": "one_cycle", "losses": {"vid": 3}, "mix": "none", "data.keep_aspect": False},
+            **{"schedule": "one_cycle", "losses": {"vid": 30}, "mix": "none", "data.keep_aspect": False},
         },
     ),
 }

@@ -1,6 +1,8 @@
 """The entry point. It imports no torch, so that help and usage errors come at once."""
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import sys
@@ -79,6 +81,13 @@ def run() -> None:
         os.environ.setdefault("GOMP_SPINCOUNT", SPINS)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the terminal cannot show is no reason to fail.
         sys.stdout.reconfigure(errors="backslashreplace")
+    if sys.argv[1:2] == ["predict"]:  # Most of its start is imports.
+        gc.set_threshold(1_000_000)
+        atexit.register(gc.freeze)
+        if (
+            "--allow-import" not in sys.argv
+        ):  # timm imports W&B if it can, and only a user's code could need it.
+            sys.modules["wandb"] = None  # type: ignore[assignment]
     sys.exit(main(sys.argv[1:]))
 
 

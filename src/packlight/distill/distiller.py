@@ -2,22 +2,22 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
 
-from packlight.distill.losses import dkd_loss, kd_loss, mutual_information
+from packlight.distill.losses import dkd_loss, kd_loss
 from packlight.distill.pairs import find_pairs
-from packlight.distill.terms import AttentionTerm, FitNetTerm, VIDTerm
+from packlight.distill.terms import AttentionTerm, FitNetTerm, Means, VIDTerm
 from packlight.errors import listing, refuse_empty, require
 from packlight.networks.taps import Survey, as_map
 
 PairLoss = Literal["vid", "fitnet", "attention"]
 
-PAIR_TERMS = {"vid": VIDTerm, "fitnet": FitNetTerm, "attention": AttentionTerm}
+PAIR_LOSSES = get_args(PairLoss)
 SAME_CLASS_LOSSES = ("kd", "dkd")
-LOSSES = ("task", *PAIR_TERMS, "vid_lp", *SAME_CLASS_LOSSES)
+LOSSES = ("task", *PAIR_LOSSES, "vid_lp", *SAME_CLASS_LOSSES)
 
 
 @dataclass
@@ -52,6 +52,11 @@ class Term(NamedTuple):
     def name(self) -> str:
         return self.loss if self.teacher is None else f"{self.loss}_{self.teacher}_{self.student}"
 
+    def maps(self, teacher: "Outputs", student: "Outputs") -> tuple[Tensor, Tensor]:
+        if self.teacher is None or self.student is None:
+            return as_map(teacher.summary), as_map(student.summary)
+        return teacher.taps[self.teacher], student.taps[self.student]
+
 
 class Outputs(NamedTuple):
     """What one network gave for a batch. `summary` is the teacher's logits, or the student's features."""
@@ -62,16 +67,17 @@ class Outputs(NamedTuple):
 
 
 def plan_terms(
-    losses: dict[str, float], pairs: list[Pair] | None, teacher: Survey, student: Survey
+    losses: dict[str, float], pairs: list[Pair] | int, teacher: Survey, student: Survey
 ) -> list[Term]:
-    """The terms that these settings ask for, with every name and weight checked."""
+    """The terms that these settings ask for, with every name and weight checked. A number finds pairs."""
     unknown = [name for name in losses if name not in LOSSES]
     require(not unknown, f"unknown loss {listing(unknown)}. Choose from {listing(LOSSES)}.")
-    for weight in (*losses.values(), *(pair.weight or 0 for pair in pairs or [])):
+    given = [] if isinstance(pairs, int) else pairs
+    for weight in (*losses.values(), *(pair.weight or 0 for pair in given)):
         require(0 <= weight < math.inf, f"a loss's weight must be 0 or more, and finite, not {weight}.")
-    listed = [name for name in PAIR_TERMS if losses.get(name)]
-    if pairs is None:
-        pairs = [Pair(*names) for names in find_pairs(teacher, student)] if listed else []
+    listed = [name for name in PAIR_LOSSES if losses.get(name)]
+    if isinstance(pairs, int):
+        pairs = [Pair(*names) for names in find_pairs(teacher, student, pairs)] if listed else []
         require(pairs or not listed, "no layer pairs were found in these networks: name some in `pairs`.")
     terms = []
     for pair in pairs:
@@ -105,7 +111,7 @@ class Distiller(nn.Module):
         student_features: int,
         temperature: float,
         dkd_beta: float,
-        narrow: bool = False,
+        means: Means,
     ) -> None:
         super().__init__()
         self.terms, self.temperature, self.dkd_beta = terms, temperature, dkd_beta
@@ -113,12 +119,11 @@ class Distiller(nn.Module):
         for term in terms:
             if term.teacher is not None and term.student is not None:
                 shapes = teacher.shape(term.teacher), student.shape(term.student)
-                self.parts.append(
-                    VIDTerm(*shapes, narrow=narrow) if term.loss == "vid" else PAIR_TERMS[term.loss](*shapes)
-                )
+                other = FitNetTerm if term.loss == "fitnet" else AttentionTerm
+                self.parts.append(VIDTerm(*shapes, means) if term.loss == "vid" else other(*shapes))
             elif term.loss == "vid_lp":
                 logits, features = torch.Size([teacher_logits, 1, 1]), torch.Size([student_features, 1, 1])
-                self.parts.append(VIDTerm(logits, features, linear=True))
+                self.parts.append(VIDTerm(logits, features, means, affine=True))
             else:
                 self.parts.append(nn.Identity())
         self.teacher_taps = [term.teacher for term in terms if term.teacher is not None]
@@ -129,21 +134,32 @@ class Distiller(nn.Module):
         named = zip(self.terms, self.parts, strict=True)
         return {term.name: part for term, part in named if isinstance(part, VIDTerm)}
 
-    def forward(self, teacher: Outputs, student: Outputs, labels: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """The weighted sum, and each term's own value with VID's estimates of mutual information."""
-        values: dict[str, Tensor] = {}
+    def forward(
+        self, teacher: Outputs, student: Outputs, labels: Tensor, faded: float
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The weighted sum, and each term's own value with VID's estimates of mutual information.
+
+        `faded` scales the terms that do not compare classes.
+        """
+        values, summands = dict[str, Tensor](), []
         for term, part in zip(self.terms, self.parts, strict=True):
             if term.loss in SAME_CLASS_LOSSES:
                 values[term.name] = self._logit_loss(term.loss, teacher, student, labels)
-                continue
-            target = as_map(teacher.summary) if term.teacher is None else teacher.taps[term.teacher]
-            source = as_map(student.summary) if term.student is None else student.taps[term.student]
-            values[term.name] = part(target, source)
-            if isinstance(part, VIDTerm):
-                with torch.no_grad():
-                    seen = part.sized(target, source)[0]
-                    values[f"information_{term.name}"] = mutual_information(seen, values[term.name])
-        return torch.stack([term.weight * values[term.name].float() for term in self.terms]).sum(), values
+            elif isinstance(part, VIDTerm):
+                values[term.name], values[f"information_{term.name}"] = part(*term.maps(teacher, student))
+            else:
+                values[term.name] = part(*term.maps(teacher, student))
+            weight = term.weight * (1 if term.loss in SAME_CLASS_LOSSES else faded)
+            summands.append(weight * values[term.name].float())
+        return torch.stack(summands).sum(), values
+
+    def log_likelihoods(self, teacher: Outputs, student: Outputs) -> dict[str, Tensor]:
+        """By the teacher's layer, a map of log q(t | s) for each image."""
+        return {
+            term.teacher: part.log_likelihood(*term.maps(teacher, student))
+            for term, part in zip(self.terms, self.parts, strict=True)
+            if term.teacher and isinstance(part, VIDTerm)
+        }
 
     def _logit_loss(self, loss: str, teacher: Outputs, student: Outputs, labels: Tensor) -> Tensor:
         assert teacher.class_logits is not None

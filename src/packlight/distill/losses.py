@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+EPS = 1e-5
+
 
 def vid_loss(target: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
     """The mean of (t - mu)^2 / (2 var) + log(var) / 2, with one variance a channel (Ahn et al., 2019)."""
@@ -14,15 +16,26 @@ def vid_loss(target: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
     return (error / _wide(variance) + _wide(variance).log()).mean() / 2
 
 
-def mutual_information(target: Tensor, loss: Tensor, eps: float = 1e-5) -> Tensor:
+def mutual_information(target: Tensor, loss: Tensor) -> Tensor:
     """VID's estimate H(t) + E[log q(t | s)] in nats an element, from the `vid_loss` of `target`.
 
-    H(t) is that of a Gaussian with each channel's variance in this batch, at least `eps`. The estimate is
-    a lower bound if t is Gaussian, and is negative while q predicts t worse than its channel means do.
+    H(t) is that of a Gaussian with each channel's variance in this batch. The estimate is a lower bound if
+    t is Gaussian, and is negative while q predicts t worse than its channel means do.
     """
     rows = _wide(_rows(target))
-    variance = _squared_error(rows, rows.mean(0).expand_as(rows)).clamp(min=eps)
-    return (variance.log().mean() + 1) / 2 - loss
+    return entropy(_squared_error(rows, rows.mean(0).expand_as(rows))) - loss
+
+
+def entropy(variances: Tensor) -> Tensor:
+    """That of Gaussian channels, in nats an element, without the constant that `vid_loss` leaves out too."""
+    return (variances.clamp(min=EPS).log().mean() + 1) / 2
+
+
+def standardised(maps: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel with mean 0 and variance 1 over the batch, and those variances: a constant one has 0."""
+    means, variances = _wide(maps.new_zeros(2, maps.shape[1]))
+    result = torch.batch_norm(maps, None, None, means, variances, True, 1.0, EPS, False)
+    return result, (variances / (variances + EPS)).nan_to_num()
 
 
 def fitnet_loss(target: Tensor, prediction: Tensor) -> Tensor:

@@ -4,15 +4,13 @@ from collections import defaultdict
 
 from packlight.networks.taps import Survey
 
-# Early maps are predicted so well that their small variances would dominate the gradient, and cost the most.
-PAIRS = 2
 _BLOCKS = 4
 
 
-def find_pairs(teacher: Survey, student: Survey) -> list[tuple[str, str]]:
+def find_pairs(teacher: Survey, student: Survey, count: int) -> list[tuple[str, str]]:
     """(teacher, student) pairs of the last stage ends, matched from the deepest backwards."""
     pairs = zip(reversed(stage_ends(teacher)), reversed(stage_ends(student)), strict=False)
-    return list(pairs)[:PAIRS][::-1]
+    return list(pairs)[:count][::-1]
 
 
 def stage_ends(survey: Survey) -> list[str]:

@@ -1,17 +1,34 @@
 """The terms of a distillation loss that have parameters or need maps of one size."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributions import Normal
 
-from packlight.distill.losses import attention_loss, fitnet_loss, vid_loss
+from packlight.distill.losses import (
+    EPS,
+    attention_loss,
+    entropy,
+    fitnet_loss,
+    mutual_information,
+    standardised,
+    vid_loss,
+)
 from packlight.networks.pooling import pooled
 from packlight.networks.state import NeverHalf
 
-EPS = 1e-5
 _LEAST_WIDTH = 64
+
+
+class Means(NamedTuple):
+    """How VID predicts a teacher's maps. `narrow` halves the hidden width of a wide mean network."""
+
+    layers: int = 1
+    standardised: bool = True  # Whether each of the teacher's channels is.
+    narrow: bool = False
 
 
 class Variance(NeverHalf):
@@ -45,10 +62,7 @@ class PairTerm(nn.Module):
     def mean_network(
         self, teacher_channels: int, student_channels: int, layers: int, narrow: bool = False
     ) -> nn.Module:
-        """From the student's map to the teacher's: 1x1 convolutions without bias, with ReLU between them.
-
-        `narrow` halves the hidden width of a wide one, and so more than halves its cost.
-        """
+        """From the student's map to the teacher's: 1x1 convolutions without bias, with ReLU between them."""
         width = teacher_channels
         if narrow and layers > 1 and not self.grows:
             width = min(width, max(width // 2, _LEAST_WIDTH))
@@ -68,22 +82,38 @@ class PairTerm(nn.Module):
 
 
 class VIDTerm(PairTerm):
-    """VID-I. With `linear`, VID-LP: the mean is an affine map of the student's features."""
+    """VID-I. With `affine`, VID-LP: the mean is an affine map of the student's features."""
 
-    def __init__(
-        self, teacher: torch.Size, student: torch.Size, linear: bool = False, narrow: bool = False
-    ) -> None:
+    def __init__(self, teacher: torch.Size, student: torch.Size, means: Means, affine: bool = False) -> None:
         super().__init__(teacher, student)
+        self.standardises = means.standardised
+        is_affine = affine or (means.layers == 1 and not self.grows)
         self.mean = (
             nn.Conv2d(student[0], teacher[0], 1)
-            if linear
-            else self.mean_network(teacher[0], student[0], 3, narrow)
+            if is_affine
+            else self.mean_network(teacher[0], student[0], means.layers, means.narrow)
         )
-        self.variance = Variance(teacher[0])
+        self.variance = Variance(teacher[0], 1.0 if means.standardised else 5.0)
+        if is_affine and means.standardised:  # It then starts as q(t), and sends the student no noise.
+            for parameter in self.mean.parameters():
+                nn.init.zeros_(parameter)
 
-    def forward(self, teacher: Tensor, student: Tensor) -> Tensor:
+    def forward(self, teacher: Tensor, student: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss, and the estimate of the mutual information."""
+        target, variances, mean = self._predicted(teacher, student)
+        loss = vid_loss(target, mean, self.variance())
+        with torch.no_grad():
+            return loss, mutual_information(target, loss) if variances is None else entropy(variances) - loss
+
+    def log_likelihood(self, teacher: Tensor, student: Tensor) -> Tensor:
+        """log q(t | s) at each place, as the mean over channels: N x H x W."""
+        target, _, mean = self._predicted(teacher, student)
+        return Normal(mean.float(), self.variance().sqrt()[:, None, None]).log_prob(target.float()).mean(1)
+
+    def _predicted(self, teacher: Tensor, student: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
         teacher, student = self.sized(teacher, student)
-        return vid_loss(teacher, pooled(self.mean(student), self.teacher_size), self.variance())
+        target, variances = standardised(teacher) if self.standardises else (teacher, None)
+        return target, variances, pooled(self.mean(student), self.teacher_size)
 
 
 class FitNetTerm(PairTerm):

@@ -67,7 +67,7 @@ class PackNetTask(SequenceModule):
             if entry := settings.teachers.get(name):
                 with naming(f"the teacher of task {name!r}"):
                     knows_classes = entry.knows(task.classes, name, stored.tasks[name] if stored else None)
-                teacher = entry.planned(settings.defaults, knows_classes, last[name].optimizer)
+                teacher = entry.planned(settings.defaults, knows_classes, last[name].optimizer, self.backbone)
             own: dict[str, Any] = {
                 "adapter": adapter,
                 "rank": rank,

@@ -4,12 +4,15 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from lightning.pytorch import Callback
+from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from packlight.distill.distiller import Pair
+from packlight.distill.distiller import Outputs, Pair
 from packlight.distill.mixing import Mix
 from packlight.methods.classifier import Classifier
 from packlight.networks.backbones import NameOrModule
+from packlight.networks.state import evaluating
+from packlight.networks.taps import tapped
 from packlight.training.callbacks.teachers import Teachers
 from packlight.training.defaults import STUDENT_FROM_SCRATCH, STUDENT_LR_WITHOUT_BATCHNORM, WITHOUT_A_BASE
 from packlight.training.distillation import Distillation, DistillationSettings
@@ -44,6 +47,8 @@ class VIDStudent(Classifier):
         teacher_preprocess: dict[str, Any] | None = None,
         teacher_classes: list[str] | None = None,
         mix: Mix | None = None,
+        fade: float | None = None,
+        mean_layers: int = 1,
         **kwargs: Any,
     ) -> None:
         """Distils a teacher into any backbone.
@@ -57,14 +62,17 @@ class VIDStudent(Classifier):
                 vid_lp, kd and dkd on the logits, and task (1 unless listed) on the labels. Null is VID,
                 with a logit loss if the teacher knows the classes.
             pairs: The layers to pair, each like {teacher: layer3, student: block3, weight: 10}. Null finds
-                the ends of the last two stages.
+                the ends of the last three stages, or of two for an MLP.
             temperature: How much kd and dkd soften the logits.
             dkd_beta: The weight that dkd gives to the classes other than the label.
-            variance_lr_factor: Scales how fast VID's variances learn. 0 holds them at their start, 5.
+            variance_lr_factor: Scales how fast VID's variances learn. 0 holds them at their start, 1.
             teacher_preprocess: The input of a teacher that is no pack: any of its size, mean and std.
             teacher_classes: The names of such a teacher's classes, in the order of its logits.
             mix: none, mixup or cutmix. Teacher and student see the same mixed images. Null is cutmix, or
-                none for a pretrained student or a teacher of other classes.
+                none for a pretrained student, an MLP or a teacher of other classes.
+            fade: The share that the weights of the losses on features fall towards, by one factor an epoch.
+                Null is 1, or 0.001 for an MLP or a teacher of other classes.
+            mean_layers: The convolutions in VID's mean network. The paper has 3.
         """
         super().__init__(**kwargs)
         self.arguments.add(VIDStudent.__init__, locals())
@@ -88,7 +96,9 @@ class VIDStudent(Classifier):
     def complete_plan(self, plan: Plan, stored: Plan | None) -> Plan:
         ((name, task),), entry = plan.tasks.items(), self.settings.distillation
         knows_classes = entry.knows(task.classes, None, stored.tasks[name] if stored else None)
-        teacher = entry.planned(self.settings.defaults, knows_classes, plan.phases[0].optimizer)
+        teacher = entry.planned(
+            self.settings.defaults, knows_classes, plan.phases[0].optimizer, self.backbone
+        )
         return replace(plan, tasks={name: replace(task, teacher=teacher)})
 
     def prepare_method(self, training: bool) -> None:
@@ -112,6 +122,14 @@ class VIDStudent(Classifier):
     def teacher(self) -> Teacher | None:
         """The teacher, in a run that trains."""
         return self._distillation.teacher if self._distillation else None
+
+    def log_likelihoods(self, images: Tensor) -> dict[str, Tensor]:
+        """While it trains: by the teacher's layer, VID's log q(t | s) over each of these float images."""
+        assert self._distillation
+        distiller = self._distillation.distiller
+        with evaluating(self.backbone), tapped(self.backbone, distiller.student_taps) as taps:
+            student = Outputs(taps, self.backbone(self.standardise(images)), None)
+            return distiller.log_likelihoods(self._distillation.teacher(images), student)
 
     def findings(self) -> dict[str, Any]:
         return (

@@ -2,7 +2,7 @@
 
 import io
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -207,6 +207,24 @@ def variance_figure(run: Run) -> Figure:
         title = f"{term['teacher'] or 'logits'} from {term['student'] or 'features'}"
         axes.set(xlabel="channel", yscale="log", title=_text(title))
     panels[0].set_ylabel("variance")
+    return figure
+
+
+def likelihood_figure(image: np.ndarray, maps: Mapping[int, Mapping[str, np.ndarray]]) -> Figure:
+    """An image, and by epoch and layer log q(t | s) over it: bright where the student predicts well."""
+    epochs = [[*maps][place] for place in dict.fromkeys(np.linspace(0, len(maps) - 1, 5, dtype=int))]
+    layers = list(maps[epochs[0]])
+    figure = _Shown(figsize=(9, 1.5 * len(layers) + 0.3), layout="constrained")
+    for row, layer in zip(figure.subplots(len(layers), len(epochs) + 1, squeeze=False), layers, strict=True):
+        own = np.stack([maps[epoch][layer] for epoch in epochs])
+        row[0].imshow(image)
+        row[0].set_ylabel(_text(layer))
+        for axes, epoch, values in zip(row[1:], epochs, own, strict=True):
+            picture = axes.imshow(values, vmin=own.min(), vmax=own.max())
+            axes.set_title(f"epoch {epoch}", fontsize=9)
+        figure.colorbar(picture, ax=row[-1])
+        for axes in row:
+            axes.set(xticks=[], yticks=[])
     return figure
 
 

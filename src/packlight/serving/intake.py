@@ -102,7 +102,8 @@ class Intake:
         predictor = self._pack.predictor
         if not (tasks or predictor.answerer.finds_tasks):
             raise HTTPException(400, "Name a `task`. This pack lacks the statistics that would find it.")
-        asked = [predictor.task(task).name for task in tasks] or [predictor.answerer.settled(None)]
+        named: list[str | None] = [predictor.task(task).name for task in tasks]
+        asked = named or [predictor.answerer.settled(None)]
         views, size, shown = predictor.answerer.views(_item(image), *asked), None, None
         if wanted:
             small = picture(_item(image), _PICTURE_SIDE)

@@ -17,6 +17,9 @@ PRETRAINED_SCALE, FROZEN_NORM_SCALE, FITTED_HEAD_SCALE = 0.1, 0.2, 0.01
 ADAM_RATES = {"gains": 0.003, "mask": 0.02, "lowrank": 0.04, "weights": 0.004}
 PRETRAINED_RATIO = 0.5  # A published network keeps its answers about this far without its training images.
 STUDENT_LR_WITHOUT_BATCHNORM = 0.002
+# Features that a student cannot copy, or that were learnt for other classes, are a good start and a bad goal.
+FADE = 0.001
+PAIRED_STAGES, PAIRED_STAGES_OF_AN_MLP = 3, 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +44,6 @@ class Defaults:
     transfer_losses: dict[str, float] = field(default_factory=lambda: {"vid": 30.0})
     mix: Mix = "none"  # Where the teacher knows the classes.
     variance_rate: float = 0.0  # Of VID's variances, over `lr`. 0 is their number of channels.
-    narrow_means: bool = False
 
 
 WITHOUT_A_BASE = Defaults(
@@ -77,13 +79,12 @@ STUDENT_FROM_SCRATCH = replace(
     WITHOUT_A_BASE,
     epochs=10,
     epoch_steps=250,
+    least_batch=32,
     optimizer=ADAMW,
     lr=0.02,
     optimizer_args={"weight_decay": 0.05},
     schedule="one_cycle",
-    same_class_losses={"vid": 30.0, "kd": 1.0},
-    transfer_losses={"vid": 3.0},
+    same_class_losses={"vid": 100.0, "kd": 1.0},
     mix="cutmix",
     variance_rate=2.0,
-    narrow_means=True,
 )

@@ -5,8 +5,11 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, get_args
 
+from torch import nn
+
 from packlight.distill.distiller import SAME_CLASS_LOSSES, Distiller, Pair, plan_terms
 from packlight.distill.mixing import Mix
+from packlight.distill.terms import Means
 from packlight.errors import PacklightError, listing, nearest, refuse_empty, require
 from packlight.images.listing import composed
 from packlight.inference.pack import open_pack
@@ -14,7 +17,7 @@ from packlight.networks.backbones import BackboneSpec, NameOrModule
 from packlight.networks.taps import Survey
 from packlight.report.text import table
 from packlight.seeds import seeded
-from packlight.training.defaults import Defaults
+from packlight.training.defaults import FADE, PAIRED_STAGES, PAIRED_STAGES_OF_AN_MLP, Defaults
 from packlight.training.plan import TaskPlan, TeacherPlan
 from packlight.training.teacher import (
     SELF,
@@ -43,6 +46,8 @@ class DistillationSettings:
         teacher_preprocess: The input of a teacher that is no pack, like {size: 32, mean: [...], std: [...]}.
         teacher_classes: The names of such a teacher's classes, in the order of its logits.
         mix: mixup or cutmix shows teacher and student the same mixed images. Null is none.
+        fade: What the weights of the losses on features fall to, as for VIDStudent.
+        mean_layers: The convolutions in VID's mean network.
     """
 
     teacher: NameOrModule
@@ -57,6 +62,8 @@ class DistillationSettings:
     teacher_preprocess: dict[str, Any] | None = None
     teacher_classes: list[str] | None = None
     mix: Mix | None = None
+    fade: float | None = None
+    mean_layers: int = 1
 
     @classmethod
     def of(cls, entry: "DistillationSettings | dict[str, Any]") -> "DistillationSettings":
@@ -75,6 +82,10 @@ class DistillationSettings:
             self.teacher_size is None or self.teacher_size > 0,
             f"teacher_size must be 1 or more, not {self.teacher_size}.",
         )
+        require(
+            self.fade is None or 0 < self.fade <= 1, f"fade must be above 0 and up to 1, not {self.fade}."
+        )
+        require(self.mean_layers >= 1, f"mean_layers must be 1 or more, not {self.mean_layers}.")
         given, classes = self.teacher_preprocess or {}, self.teacher_classes or []
         unknown, size = given.keys() - {"size", "mean", "std"}, given.get("size", 1)
         require(not unknown, f"teacher_preprocess takes size, mean and std, not {listing(sorted(unknown))}.")
@@ -102,8 +113,12 @@ class DistillationSettings:
     def name(self) -> str:
         return self.teacher if isinstance(self.teacher, str) else BackboneSpec.of(self.teacher, {}).name
 
-    def planned(self, defaults: Defaults, knows_classes: bool, optimizer: str) -> TeacherPlan:
-        """With the defaults for such a teacher, and for the optimiser that trains its student."""
+    def planned(
+        self, defaults: Defaults, knows_classes: bool, optimizer: str, student: nn.Module
+    ) -> TeacherPlan:
+        """With the defaults for such a teacher and such a student, and for the optimiser that trains it."""
+        is_mlp = not any(isinstance(layer, nn.Conv2d) for layer in student.modules())
+        can_copy = knows_classes and not is_mlp
         usual = (
             defaults.same_class_losses if knows_classes or self.teacher_classes else defaults.transfer_losses
         )
@@ -111,12 +126,15 @@ class DistillationSettings:
             name=self.name,
             knows_classes=knows_classes,
             losses=usual if self.losses is None else self.losses,
-            mix=self.mix or (defaults.mix if knows_classes else "none"),
+            mix=self.mix or (defaults.mix if can_copy else "none"),
             temperature=self.temperature,
             dkd_beta=self.dkd_beta,
             variance_lr_factor=self.variance_lr_factor,
             variance_rate=defaults.variance_rate if optimizer == defaults.optimizer else 0.0,
-            narrow_means=defaults.narrow_means,
+            stages=PAIRED_STAGES_OF_AN_MLP if is_mlp else PAIRED_STAGES,
+            fade=self.fade or (1.0 if can_copy else FADE),
+            mean_layers=self.mean_layers,
+            standardises=True,
             pairs=None if self.pairs is None else list(map(asdict, self.pairs)),
         )
 
@@ -175,9 +193,10 @@ class Distillation:
             f"{listing([name for name in classes if name not in teacher.classes], 3)}. Use vid_lp.",
         )
         survey, logits = teacher.survey()
-        pairs = None if plan.pairs is None else [Pair(**pair) for pair in plan.pairs]
+        pairs = plan.stages if plan.pairs is None else [Pair(**pair) for pair in plan.pairs]
         terms, softening = plan_terms(plan.losses, pairs, survey, student), (plan.temperature, plan.dkd_beta)
-        self.distiller = Distiller(terms, survey, student, logits, features, *softening, plan.narrow_means)
+        means = Means(plan.mean_layers, plan.standardises, plan.narrow_means)
+        self.distiller = Distiller(terms, survey, student, logits, features, *softening, means)
         self.task_weight = plan.losses.get("task", 1.0)
         self.fingerprint, self.size = teacher.fingerprint, teacher.size
         rows = [

@@ -14,7 +14,7 @@ ADAM = "torch.optim.Adam"
 
 @dataclass(frozen=True, kw_only=True)
 class TeacherPlan:
-    """What a task learns from its teacher. Without `pairs`, the ends of the last two stages are paired."""
+    """What a task learns from its teacher. Without `pairs`, the ends of the last `stages` are paired."""
 
     name: str
     knows_classes: bool
@@ -24,7 +24,11 @@ class TeacherPlan:
     dkd_beta: float
     variance_lr_factor: float
     variance_rate: float  # Of VID's variances, over the phase's rate. 0 is their number of channels.
-    narrow_means: bool
+    stages: int = 2
+    fade: float = 1.0
+    mean_layers: int = 3
+    standardises: bool = False  # Whether VID predicts each of the teacher's channels with variance 1.
+    narrow_means: bool = False
     at_own_size: bool = True  # Whether images are decoded at its size, or the student's are enlarged.
     pairs: list[dict[str, Any]] | None = None
 

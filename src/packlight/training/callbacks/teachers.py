@@ -12,7 +12,7 @@ from packlight.data.batches import Batch
 from packlight.data.datamodule import TaskInfo, data_of
 from packlight.data.store import Store
 from packlight.distill.checking import misleading
-from packlight.distill.distiller import SAME_CLASS_LOSSES, Outputs
+from packlight.distill.distiller import PAIR_LOSSES, SAME_CLASS_LOSSES, Outputs
 from packlight.distill.mixing import Mixer
 from packlight.errors import require
 from packlight.images.augment import centre_crop
@@ -67,6 +67,7 @@ class Teachers(Part):
         """The settings of a loss that no task has."""
         losses = {term.loss for one in self.by_task.values() for term in one.distiller.terms}
         users = {"temperature": ["kd", "dkd"], "dkd_beta": ["dkd"], "variance_lr_factor": ["vid", "vid_lp"]}
+        users |= {"mean_layers": ["vid"], "fade": [*PAIR_LOSSES, "vid_lp"]}
         return {
             name: f"the losses include no {' or '.join(wanted)}"
             for name, wanted in users.items()
@@ -148,7 +149,9 @@ class Teachers(Part):
         current = self.by_task[self._progress.phase.task]
         student = Outputs(self._taps, step.features, step.logits)
         images = step.images if step.for_teacher is None else step.for_teacher
-        value, terms = current.distiller(current.teacher(images), student, step.labels)
+        phase, epoch = self._progress.locate()
+        faded = current.plan.fade ** (epoch / phase.epochs)
+        value, terms = current.distiller(current.teacher(images), student, step.labels, faded)
         return AddedLoss(value, terms, current.task_weight)
 
 
