@@ -43,8 +43,8 @@ def test_each_image_is_decoded_once_and_answered_by_every_named_task(predict, mo
     assert len(decoded) == 2
     assert len({line["heat_map"] for line in both}) == len([*Path("maps").iterdir()]) == 4
     for ours, theirs in zip(both, alone, strict=True):
-        keys = "path", "task", "label", "score", "distance"
-        assert [ours[key] for key in keys] == pytest.approx([theirs[key] for key in keys], rel=1e-2)
+        assert all(ours[key] == theirs[key] for key in ("path", "task", "label"))
+        assert all(ours[key] == pytest.approx(theirs[key], rel=1e-2) for key in ("score", "distance"))
 
 
 def test_the_table_has_the_lines_values_and_no_formula(predict, images):

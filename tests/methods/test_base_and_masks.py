@@ -208,12 +208,14 @@ def test_separate_networks_get_the_same_recipe():
     assert moved == {"weight", "bias"}
 
 
-@pytest.mark.parametrize("setting", [{"model.base": False}, {"model.prune_ratio": 0.75}])
-def test_the_published_protocol_is_one_setting_away(setting):
-    found = results(fit("run", {**ON_A_BASE, **setting, "model.epochs": ..., "trainer.max_epochs": 12}))
-    assert found["epochs"]["planned"] == 3 * 12
-    assert found["tasks"]["a"]["weights_owned"] == found["weights"]["total"] / 4
-    assert (found["tasks"]["a"]["norm"], found["tasks"]["a"]["masks"]) == ("frozen", False)
+@pytest.mark.parametrize(
+    ("setting", "kept"), [({"model.base": False}, 0.5), ({"model.prune_ratio": 0.75}, 0.25)]
+)
+def test_sharing_out_pretrained_weights_is_one_setting_away(setting, kept):
+    found = results(fit("run", {**ON_A_BASE, **setting, "model.epochs": ..., "trainer.max_epochs": 5}))
+    assert found["epochs"]["planned"] == 3 * 5
+    assert found["tasks"]["a"]["weights_owned"] == found["weights"]["total"] * kept
+    assert (found["tasks"]["a"]["norm"], found["tasks"]["a"]["masks"]) == ("per_task", False)
 
 
 @pytest.mark.long

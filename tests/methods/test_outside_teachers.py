@@ -87,8 +87,8 @@ def test_wrong_settings(settings, cause, student, capsys):
 
 @pytest.mark.parametrize("augment", [["crop", "flip"], ["resized_crop", "flip"], []])
 def test_the_teacher_sees_more_detail_under_the_students_crop_flip_and_mix(augment, student, monkeypatch):
-    ramp = np.linspace(0, 150, 16)
     for number, path in enumerate(sorted([*Path("images").glob("*/*"), *Path("more").glob("*/*")])):
+        ramp = np.linspace(0, 150, 16)[:: (-1) ** number]
         stripes = 60 * (np.indices((16, 16))[0] % 2)  # Too fine for the student's 8 pixels.
         channels = [ramp[None] + np.zeros((16, 1)), ramp[:, None] + np.zeros(16), stripes + 4 * number]
         Image.fromarray(np.stack(channels, 2).astype(np.uint8)).save(path)

@@ -211,8 +211,7 @@ def test_a_rate_that_once_chose_sgd_is_not_averaged_with_adamw():
     [
         ("baseline", None),
         ("overrides", None),
-        ("student", None),
-        ("student-adamw", "VIDStudent, earlier release"),
+        ("student", "VIDStudent, earlier release"),
         ("own-images-lr-alone", "PackNetTask, data #2, earlier release"),
     ],
 )

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, cli, logits, refusal, results, write_images
+from support import ROOT, cli, logits, published_net, refusal, results, write_images
 
+from packlight.inference.pack import open_pack
 from packlight.report import tables
 from packlight.report.runs import load_runs
 from packlight.training import settings
@@ -18,7 +19,14 @@ JOBS, STUDY = MADE["commands"]["jobs"], MADE["commands"]["study"]
 
 
 @pytest.fixture(autouse=True)
-def stopped(isolated, launched):
+def stopped(isolated, launched, monkeypatch):
+    def as_published(pretrained=False):
+        """The stand-in's statistics are rounded differently by each CPU, and the base's seal covers them."""
+        network, base = published_net(pretrained), open_pack(STOPPED / "jobs/pack.safetensors").contents
+        network.load_state_dict(base.shared | base.weights if pretrained else {}, strict=False)
+        return network
+
+    monkeypatch.setattr("support.published_net", as_published)
     for seed, task in enumerate("abcde"):
         write_images(f"images/{task}", count=10, seed=seed)
     for name in MADE["commands"]:

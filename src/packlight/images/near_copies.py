@@ -20,7 +20,7 @@ _TREES, _LEAF, _CHUNK = 10, 256, 4096
 
 
 def thumbnail(item: Item) -> bytes:
-    """It is black for an unreadable image, which is then a copy of none."""
+    """It is black for an unreadable image. One of a single colour is a copy of none."""
     with suppress(UnreadableImageError):
         image = open_image(item, _SIDE)
         size = bytes(min(side, 255) for side in image.size)
@@ -52,7 +52,7 @@ def near_copies(thumbnails: np.ndarray) -> np.ndarray:
             one, other = leaf, leaf[squares.argmin(1)]
             is_scaled = (sizes[one] != sizes[other]).any(1)
             shift = _SHIFT + np.where(is_scaled, _SCALED, _SAVED) * coarseness[[one, other]].max(0)
-            reach = shift * detail[[one, other]].min(0) + _ROUNDING * sizes[one].all(1)
+            reach = shift * detail[[one, other]].min(0) + _ROUNDING * (detail[one] > 0)
             one, other, reach = (
                 own[squares.min(1) < np.square(_SLACK * reach)] for own in (one, other, reach)
             )

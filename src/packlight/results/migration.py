@@ -58,9 +58,11 @@ def migrated(results: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
 
 def _trained_otherwise(results: dict[str, Any], arguments: dict[str, Any]) -> bool:
     """Whether its rates or recipe have changed, beyond the optimiser that `resolved` records."""
-    has_recipe = results.get("base") or "teacher" in arguments
-    if "resolved" not in results:  # Release 0.1 had other defaults for a base and for a teacher.
-        return bool(has_recipe or arguments.get("teachers"))
+    has_recipe = results.get("base")
+    if "teacher" in arguments or arguments.get("teachers"):
+        return True
+    if "resolved" not in results:  # Release 0.1 had other defaults for a base.
+        return bool(has_recipe)
     entries = [arguments, *(arguments.get("overrides") or [])]
     names_optimizer = any(entry.get("optimizer") not in _SGD for entry in entries)
     return bool(has_recipe and names_optimizer) or any(arguments.get(rate) for rate in _ADAM_RATES)

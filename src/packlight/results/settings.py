@@ -43,7 +43,7 @@ _MAY_BE_OPEN = _RESOLVED | {PLAN, FINGERPRINTS, FIRST_EPOCH, "_classes", "_score
 # A built-in method's plan holds all that these settings do.
 _PLANNED = _RESOLVED | {"epochs", "steps", "lr", "optimizer_args", "overrides", "statistics", "image_size"}
 _PLANNED |= {"retrain_epochs", "retrain_lr", "retrain_schedule", "prune_ratio", "losses", "mix", "fit_heads"}
-_PLANNED |= {"adapter", "rank", "masks", "norm_lr", "mask_lr", "lowrank_lr", "frozen_statistics"}
+_PLANNED |= {"adapter", "rank", "masks", "norm_lr", "mask_lr", "lowrank_lr", "frozen_statistics", "fade"}
 # These change where or how fast a run goes, or how its plan reads, and not what it measures.
 _INCIDENTAL = {"compile", "cuda_graphs", "allow_import", "workers", "memory_gb", "disk_gb", "on_device"}
 _INCIDENTAL_TO_PLAN = {
@@ -63,6 +63,7 @@ _TRAINER_DEFAULTS = {
     "sync_batchnorm": False,
 }
 _ENTRY_DEFAULTS = {"source": "folder", "temperature": 4.0, "dkd_beta": 8.0, "variance_lr_factor": 1.0}
+_ENTRY_DEFAULTS |= {"mean_layers": 1}
 _PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 _DIGITS = [{"name": "digits", "source": "digits", "split": 3}]
 
@@ -119,7 +120,7 @@ def _plain(key: str, value: Any) -> Any:
     """One form for the ways to write the same value."""
     if key in ("overrides", "teachers", "pairs", "tasks") and isinstance(value, list):
         value = [_without_defaults(entry) if isinstance(entry, dict) else entry for entry in value]
-    if (key, value) == ("prune_by", "magnitude"):  # As in runs from before the setting.
+    if (key, value) in (("prune_by", "magnitude"), ("mean_layers", 1)):  # Earlier runs lack the setting.
         return None
     return (value or None) if key in ("overrides", "teachers", "backbone_args", "optimizer_args") else value
 
