@@ -16,7 +16,7 @@ Settings = dict[str, str]
 RUNS, STEP = Path("runs/distillation").absolute(), 4
 # The recipe that a student has by default. The study gives the length and the batch.
 ALONE = {"model": "Classifier", "model.optimizer": "AdamW", "model.schedule": "one_cycle"}
-ALONE |= {"model.optimizer_args": "{weight_decay: 0.05}"}
+ALONE |= {"model.optimizer_args": "{weight_decay: 0.05}", "model.label_smoothing": "0.1"}
 # Each method's settings for a value, and the value that its search starts from.
 METHODS: dict[str, tuple[Callable[[float], Settings], float]] = {
     "default": (lambda _: {}, 0),
@@ -71,7 +71,7 @@ def run_method(study: str, method: str, options: argparse.Namespace) -> str:
         quick |= {"trainer.enable_progress_bar": "false"}
         return fit("own-teacher", folder, options.root, own | quick | {"seed_everything": str(seed)}), folder
 
-    tunes = start and not options.untuned
+    tunes, start = start and not options.value, start and (options.value or start)
     held_out = searched(lambda value: run(value)[0], start) if tunes else {start: run(start)[0]}
     best = max(held_out, key=held_out.__getitem__)
     scores = [100 * test(run(best, seed)[1]) for seed in range(options.seeds)]
@@ -86,7 +86,7 @@ if __name__ == "__main__":
     parser.add_argument("methods", nargs="+", choices=METHODS)
     parser.add_argument("--root", required=True, help="CIFAR-10, or the folder that holds signs or flowers")
     parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--untuned", action="store_true", help="take the value that each search starts from")
+    parser.add_argument("--value", type=float, help="a weight or a rate to take in place of a search")
     chosen = parser.parse_args()
     rows = [run_method(chosen.study, name, chosen) for name in chosen.methods]
     print("| method | held-out top-1 by value | test top-1 |\n|---|---|---|", *rows, sep="\n")

@@ -85,7 +85,7 @@ _OPENING = """\
 
 ## Defaults"""
 _SCALES = f"""\
-A student has no retraining, and without BatchNorm its `lr` is {defaults.STUDENT_LR_WITHOUT_BATCHNORM:g}.
+A student has no retraining. As an MLP, or without BatchNorm, its `lr` is {defaults.GENTLE_STUDENT_LR:g}.
 Shared out, SGD's rate is {defaults.SGD_LR * defaults.PRETRAINED_SCALE:g} on pretrained weights, or else \
 {defaults.SGD_LR * defaults.FROZEN_NORM_SCALE:g} for a task whose normalisation is frozen."""
 

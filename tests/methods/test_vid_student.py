@@ -99,7 +99,7 @@ def test_unlike_students_learn_their_variances(student, settings):
 def test_features_fade_where_the_student_cannot_be_its_teacher(student, settings, fade, mix):
     run = fit("run", {**student, **settings, "model.epochs": 2})
     (task,) = results(run)["plan"]["tasks"].values()
-    assert task["teacher"]["mix"] == mix
+    assert (task["teacher"]["mix"], results(run)["plan"]["label_smoothing"]) == (mix, 0.1 * (fade < 1))
     for row in csv.DictReader(Path("run/metrics.csv").read_text().splitlines()):
         features = sum(float(row[key]) for key in row if key.startswith("train_vid_"))
         weight = task["teacher"]["losses"]["vid"] * fade ** (int(row["epoch"]) / 2)

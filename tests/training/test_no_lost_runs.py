@@ -82,7 +82,7 @@ FOLDERS = {"data.root": "data", "data.tasks": [{"name": name, "root": name} for 
 
 @pytest.mark.parametrize("many", [1, 5000], ids=["cached", "few"])
 def test_changed_images_are_refused_by_task_and_moved_ones_resume(many, capsys, monkeypatch):
-    monkeypatch.setattr(fingerprint, "_MANY", many)
+    monkeypatch.setattr(fingerprint, "MANY", many)
     for seed, name in enumerate("ab"):
         write_images(f"data/{name}", seed=seed)
     whole = fit("whole", FOLDERS)

@@ -14,8 +14,13 @@ from packlight.networks.backbones import NameOrModule
 from packlight.networks.state import evaluating
 from packlight.networks.taps import tapped
 from packlight.training.callbacks.teachers import Teachers
-from packlight.training.defaults import STUDENT_FROM_SCRATCH, STUDENT_LR_WITHOUT_BATCHNORM, WITHOUT_A_BASE
-from packlight.training.distillation import Distillation, DistillationSettings
+from packlight.training.defaults import (
+    GENTLE_STUDENT_LR,
+    SMOOTHING_UNDER_FADE,
+    STUDENT_FROM_SCRATCH,
+    WITHOUT_A_BASE,
+)
+from packlight.training.distillation import Distillation, DistillationSettings, is_mlp
 from packlight.training.plan import Plan
 from packlight.training.schedule import Phase
 from packlight.training.settings import Context, Settings, is_pretrained, resolve_settings
@@ -26,6 +31,7 @@ from packlight.training.teacher import Teacher
 class StudentSettings(Settings):
     distillation: DistillationSettings
     allow_import: bool
+    usual_smoothing: bool
 
 
 class VIDStudent(Classifier):
@@ -71,7 +77,8 @@ class VIDStudent(Classifier):
             mix: none, mixup or cutmix. Teacher and student see the same mixed images. Null is cutmix, or
                 none for a pretrained student, an MLP or a teacher of other classes.
             fade: The share that the weights of the losses on features fall towards, by one factor an epoch.
-                Null is 1, or 0.001 for an MLP or a teacher of other classes.
+                Null is 1, or 0.001 for an MLP or a teacher of other classes. Below 1, label_smoothing is 0.1
+                unless it is given.
             mean_layers: The convolutions in VID's mean network. The paper has 3.
         """
         super().__init__(**kwargs)
@@ -84,13 +91,18 @@ class VIDStudent(Classifier):
         common = resolve_settings(
             given, context, WITHOUT_A_BASE if is_pretrained(given) else STUDENT_FROM_SCRATCH
         )
-        return StudentSettings(**vars(common), **given.picked("distillation", "allow_import"))
+        return StudentSettings(
+            **vars(common),
+            **given.picked("distillation", "allow_import"),
+            usual_smoothing=given.label_smoothing is None,
+        )
 
     def plan(self) -> list[Phase]:
         (phase,), recipe = super().plan(), self.settings.recipe
-        if self.settings.pretrained or any(isinstance(one, _BatchNorm) for one in self.backbone.modules()):
+        has_batchnorm = any(isinstance(one, _BatchNorm) for one in self.backbone.modules())
+        if self.settings.pretrained or (has_batchnorm and not is_mlp(self.backbone)):
             return [phase]
-        recipe = replace(recipe, defaults=replace(recipe.defaults, lr=STUDENT_LR_WITHOUT_BATCHNORM))
+        recipe = replace(recipe, defaults=replace(recipe.defaults, lr=GENTLE_STUDENT_LR))
         return [recipe.phase([phase.task], phase.task, "train")]
 
     def complete_plan(self, plan: Plan, stored: Plan | None) -> Plan:
@@ -99,6 +111,9 @@ class VIDStudent(Classifier):
         teacher = entry.planned(
             self.settings.defaults, knows_classes, plan.phases[0].optimizer, self.backbone
         )
+        # Once hard labels are learnt they give no gradient, and even a faded teacher would still steer.
+        if teacher.fade < 1 and self.settings.usual_smoothing:
+            plan = replace(plan, label_smoothing=SMOOTHING_UNDER_FADE)
         return replace(plan, tasks={name: replace(task, teacher=teacher)})
 
     def prepare_method(self, training: bool) -> None:

@@ -117,8 +117,7 @@ class DistillationSettings:
         self, defaults: Defaults, knows_classes: bool, optimizer: str, student: nn.Module
     ) -> TeacherPlan:
         """With the defaults for such a teacher and such a student, and for the optimiser that trains it."""
-        is_mlp = not any(isinstance(layer, nn.Conv2d) for layer in student.modules())
-        can_copy = knows_classes and not is_mlp
+        can_copy = knows_classes and not is_mlp(student)
         usual = (
             defaults.same_class_losses if knows_classes or self.teacher_classes else defaults.transfer_losses
         )
@@ -131,7 +130,7 @@ class DistillationSettings:
             dkd_beta=self.dkd_beta,
             variance_lr_factor=self.variance_lr_factor,
             variance_rate=defaults.variance_rate if optimizer == defaults.optimizer else 0.0,
-            stages=PAIRED_STAGES_OF_AN_MLP if is_mlp else PAIRED_STAGES,
+            stages=PAIRED_STAGES_OF_AN_MLP if is_mlp(student) else PAIRED_STAGES,
             fade=self.fade or (1.0 if can_copy else FADE),
             mean_layers=self.mean_layers,
             standardises=True,
@@ -157,6 +156,10 @@ class DistillationSettings:
             return partial(outside_teacher, self.teacher, given, self.teacher_classes, student_size)
         own = (self.teacher, self.teacher_task, self.teacher_size)
         return partial(load_teacher, *own, allow_import, learner, student_size)
+
+
+def is_mlp(network: nn.Module) -> bool:
+    return not any(isinstance(layer, nn.Conv2d) for layer in network.modules())
 
 
 def settings_by_task(
