@@ -84,9 +84,7 @@ def run() -> None:
     if sys.argv[1:2] == ["predict"]:  # Most of its start is imports.
         gc.set_threshold(1_000_000)
         atexit.register(gc.freeze)
-        if (
-            "--allow-import" not in sys.argv
-        ):  # timm imports W&B if it can, and only a user's code could need it.
+        if "--allow-import" not in sys.argv:  # timm imports W&B if it can. Only a user's code could need it.
             sys.modules["wandb"] = None  # type: ignore[assignment]
     sys.exit(main(sys.argv[1:]))
 
