@@ -211,7 +211,7 @@ def test_a_rate_that_once_chose_sgd_is_not_averaged_with_adamw():
     [
         ("baseline", None),
         ("overrides", None),
-        ("student", "VIDStudent, earlier release"),
+        ("student", "VIDStudent, label_smoothing 0.0, earlier release"),
         ("own-images-lr-alone", "PackNetTask, data #2, earlier release"),
     ],
 )
