@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import count
 from pathlib import Path
+from unittest.mock import patch
 
 import peers
 from loops import BareStep, Case, UsualLoop
@@ -52,6 +53,7 @@ def fit(case: Case, scratch: Path) -> None:
     row("Images a second in `fit` over the usual loop", case, Turns.ratios("usual", "steps"))
 
 
+@patch("packlight.training.callbacks.teachers.misleading", lambda *_: None)  # The images are random.
 def vid(case: Case, scratch: Path) -> None:
     if case.backbone not in PAIRED:
         return
