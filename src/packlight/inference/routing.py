@@ -33,6 +33,11 @@ def statistics_of(task: TaskRecord) -> ClassStatistics | None:
     return ClassStatistics(**stored) if stored else None
 
 
+def unit_distance(statistics: ClassStatistics, rate: float) -> float:
+    """What an answer's `distance` is a multiple of."""
+    return max(statistics.limit(rate), 1.0)
+
+
 class Router:
     """Judges images by their reference features, with what each task has stored of its own."""
 
@@ -52,7 +57,7 @@ class Router:
     def strangeness(self, task: str, features: Tensor, rate: float) -> Tensor:
         """Each image's distance to the task's nearest class. This share of its own images stay within 1."""
         statistics = self._statistics[task]
-        return statistics.nearest(directions(features)) / max(statistics.limit(rate), 1.0)
+        return statistics.nearest(directions(features)) / unit_distance(statistics, rate)
 
     def require_statistics(self) -> None:
         if self.undescribed:

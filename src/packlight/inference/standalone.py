@@ -1,11 +1,12 @@
 """All of `predict` for one task as one module, from an image's pixels to its scores."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from packlight.images.resampling import require_kernel, resampled
 from packlight.inference.reference import Reference
-from packlight.inference.routing import KNOWN_RATE, statistics_of
+from packlight.inference.routing import KNOWN_RATE, statistics_of, unit_distance
 from packlight.inference.task_networks import TaskNetworks
 from packlight.networks.classifier import Pool
 from packlight.networks.stages import own_features
@@ -25,13 +26,9 @@ class Standalone(nn.Module):
         if statistics:
             self.base, self.nearest = pack.empty_backbone(task).network, statistics.metric()
             assign(self.base, pack.contents.reference())
-            example = (
-                self.network.get_submodule("head")
-                .get_parameter("bias")
-                .new_zeros(1, 3, *self._way.square.input_shape)
-            )
+            example = torch.zeros(1, 3, *self._way.square.input_shape)
             self._reference = Reference(self.base.float().eval(), self._last, example)
-            self._limit = max(statistics.limit(KNOWN_RATE), 1.0)
+            self._limit = unit_distance(statistics, KNOWN_RATE)
         self.eval()
 
     def _last(self, images: Tensor) -> Tensor:

@@ -46,13 +46,8 @@ _PLANNED |= {"retrain_epochs", "retrain_lr", "retrain_schedule", "prune_ratio", 
 _PLANNED |= {"adapter", "rank", "masks", "norm_lr", "mask_lr", "lowrank_lr", "frozen_statistics", "fade"}
 # These change where or how fast a run goes, or how its plan reads, and not what it measures.
 _INCIDENTAL = {"compile", "cuda_graphs", "allow_import", "workers", "memory_gb", "disk_gb", "on_device"}
-_INCIDENTAL_TO_PLAN = {
-    "seed",
-    "sharing",
-    "compile",
-    "cuda_graphs",
-    "holds_out_groups",
-}  # Fingerprints show that.
+_INCIDENTAL_TO_PLAN = {"seed", "sharing", "compile", "cuda_graphs"}
+_INCIDENTAL_TO_PLAN |= {"holds_out_groups"}  # Fingerprints show whether it has changed a split.
 _PASSIVE_CALLBACK_ENDINGS = ("Checkpoint", "Monitor", "Bar", "Summary", "Timer")
 
 _TRAINER_DEFAULTS = {

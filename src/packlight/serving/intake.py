@@ -128,8 +128,8 @@ def _check_headers(request: Request) -> None:
 
 def _fields(form: FormData) -> tuple[UploadFile, list[str], set[str]]:
     """The image, the tasks, and the switches that are on."""
-    odd = [name for name in form if name not in ("image", *_SWITCHES) or len(form.getlist(name)) > 1]
-    if odd := [name for name in odd if name != "task"]:
+    others = (name for name in form if name != "task")  # That alone may repeat.
+    if odd := [name for name in others if name not in ("image", *_SWITCHES) or len(form.getlist(name)) > 1]:
         raise HTTPException(400, f"The form has an unknown or repeated field: {listing(odd)}. {_USAGE}")
     image, tasks = form.get("image"), [one for one in form.getlist("task") if isinstance(one, str)]
     if isinstance(image, str):

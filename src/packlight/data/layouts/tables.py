@@ -150,15 +150,18 @@ class Table:
 
     def groups(self) -> dict[str, str]:
         """By image file, the group that a column gives it. Unless the user named that, read `rows` first."""
-        number = self._finder.group([] if self.has_given_group else self.columns.labels)
-        if number is None:
+        if (number := self._group_number) is None:
             return {}
         cells = zip(self._files_read or self._images or [], self._cells[number], strict=False)
         return {file: composed(cell) for file, cell in cells if file and cell.lower() not in _NO_GROUP}
 
     @property
     def group_column(self) -> str:
-        return self._header[self._finder.group([] if self.has_given_group else self.columns.labels) or 0]
+        return self._header[self._group_number or 0]
+
+    @property
+    def _group_number(self) -> int | None:
+        return self._finder.group([] if self.has_given_group else self.columns.labels)
 
     def _at(self, line: int) -> str:
         return f"{self.file}, {self._unit} {line}"
