@@ -22,8 +22,8 @@ import packlight
 from packlight.inference.amending import batches_of
 from packlight.inference.pack import Pack
 from packlight.inference.picking import picks
-from packlight.inference.reviewing import doubts
 from packlight.networks.ridge_head import Ridge
+from packlight.targets.classes import doubts
 
 FLIPPED, FLIP_SEEDS, PICK_SEEDS = 0.1, 5, 3
 FIRST_A_CLASS, ROUNDS, A_ROUND = 5, 3, 10

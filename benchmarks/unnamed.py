@@ -21,7 +21,7 @@ from torch import Tensor
 
 from packlight import TaskData, load_pack
 from packlight.inference.answers import Answerer, Asking
-from packlight.inference.evaluation import calibration_bins
+from packlight.metrics import findings
 from packlight.networks.head_fitting import balanced
 
 Lines = list[dict[str, Any]]
@@ -77,8 +77,8 @@ class Trial:
 
 
 def calibration_error(lines: Lines, hits: np.ndarray) -> float:
-    bins = calibration_bins(np.array([line["score"] for line in lines]), hits)
-    return sum(one.samples * abs(one.score - one.top1) for one in bins) / len(lines)
+    scores = np.array([line["score"] for line in lines])
+    return findings.calibration_error(findings.calibration_bins(scores, hits))
 
 
 def sampling_error(lines: Lines) -> float:

@@ -17,11 +17,13 @@ from sklearn.datasets import load_digits
 from support import cli, fit, pack_of, random_pack, refusal, results, write_images
 from torchmetrics.functional.classification import multiclass_calibration_error
 
+from packlight.data.samples import Samples
 from packlight.inference.evaluation import score_predictions
 from packlight.report import tables
 from packlight.report.evaluation_page import render_evaluation
 from packlight.report.evaluation_text import as_text
 from packlight.report.runs import load_run
+from packlight.targets.classes import Classes
 
 # Not in the order of their folders, with one that is named like a split and two that could steer a display.
 CLASSES = ["train", "café", "<script>two", "3", "four", "five\x1b[31m", "six"]
@@ -232,7 +234,8 @@ def test_a_thousand_classes_and_many_mistakes_stay_small():
         {"path": path, "label": classes[guess], "score": 0.5, "top_k": [], "task": "t", "known": None}
         for path, guess in zip(labels, random.integers(0, 1000, len(labels)), strict=True)
     ]
-    evaluation = score_predictions(guesses, labels, classes, {path: n for n, path in enumerate(labels)})
+    samples = Samples.of_files([(path, classes.index(name)) for path, name in labels.items()])
+    evaluation = score_predictions(guesses, samples, Classes(classes))
     html = render_evaluation(evaluation, "task", "images", None)
     assert len(html) < 1e6
     assert f"The first 2,000 of {len(evaluation.wrong):,} mistakes" in html

@@ -303,11 +303,7 @@ def test_images_in_two_formats_may_be_masks():
 @pytest.mark.parametrize(
     ("name", "header", "rows", "cause"),
     [
-        ("x.csv", "file,labels", {"train": "{n}.png,{c}", "test": "{n}.png,cat;dog"}, "not several"),
-        ("x.csv", "file,tags", {"train": "{n}.png,{c}", "test": "{n}.png,cat dog"}, "not several"),
-        ("x.csv", "file,label", "{n}.png,\"['{c}', 'pet']\"", "not several"),
-        ("x.csv", "file,cat,dog", "{n}.png,1,{k}", "not several"),
-        ("x.csv", "file,label", "{i}.png,{c}", "not several"),
+        ("x.csv", "file,label", "{i}.png,{c}", "target: labels"),
         ("x.csv", "file,cat,dog\n0.png,1,?", "{n}.png,{j},{k}", "line 2: 'dog' is '\\?'"),
         ("x.csv", "file,cell,xmin,ymin", "{n}.png,{c},{i},{i}", "boxes"),
         ("x.csv", "file,label", "/home/else/photos/a{n}.png,{c}", "another computer"),

@@ -108,7 +108,7 @@ def test_classes_name_numbered_labels():
         (lambda: {"train": (torch.randn(4, 3, 8, 8), [0, 1] * 2)}, "without Normalize"),
         (lambda: {"train": (torch.rand(4, 64), [0, 1] * 2)}, "is not an image"),
         (lambda: {"train": (torch.rand(4, 3, 8, 8), [0, 1])}, "as many labels"),
-        (lambda: {"train": (torch.rand(4, 3, 8, 8), torch.ones(4, 3))}, "not several"),
+        (lambda: {"train": (torch.rand(4, 3, 8, 8), torch.ones(4, 3))}, "target: labels"),
         (lambda: {"train": (torch.rand(4, 3, 8, 8), [1, 2] * 2), "classes": ["a", "b"]}, "none of 2 classes"),
         (lambda: {"train": ImageFolder("images/train", transforms.RandomHorizontalFlip())}, "as `augment`"),
         (lambda: {"train": (torch.rand(4, 3, 8, 8), [0, 1] * 2), "classes": [*"abc"]}, "no training .* 'c'"),

@@ -15,18 +15,25 @@ from packlight.images.listing import composed
 from packlight.inference.amending import with_classes, with_statistics
 from packlight.inference.task_networks import usable_device
 from packlight.pack.records import TaskRecord
+from packlight.targets import Target
 
 
 def calibrate(options: Namespace) -> None:
     (pack, task), device = pack_and_task(options), usable_device(options.device)
-    images = _images(options, pack.task(task), pack.classes(task))
+    images = _images(options, pack.task(task), pack.task(task).as_target())
     with_statistics(pack, task, images, device).save(options.out)
     print(f"Wrote {options.out}, in which task {task!r} has statistics", file=sys.stderr)
 
 
 def add_class(options: Namespace) -> None:
     (pack, task), device = pack_and_task(options), usable_device(options.device)
-    images, old = _images(options, pack.task(task), None), set(map(composed, pack.classes(task)))
+    target = pack.task(task).as_target()
+    require(
+        target.competes,
+        f"the target of {task!r} is {target.name}, and only a class can be added without the old images. "
+        "Train the task again with `fit --model.update`.",
+    )
+    images, old = _images(options, pack.task(task), type(target)([])), set(map(composed, pack.classes(task)))
     new = dict.fromkeys(images.labels.values())
     taken = [name for name in new if name in old]
     require(
@@ -38,9 +45,9 @@ def add_class(options: Namespace) -> None:
     print(f"Wrote {options.out}, in which task {task!r} also has {listing(new)}", file=sys.stderr)
 
 
-def _images(options: Namespace, task: TaskRecord, classes: list[str] | None) -> Labelled:
+def _images(options: Namespace, task: TaskRecord, target: Target) -> Labelled:
     found = read_training_images(
-        Path(as_given(options.path)), classes, Choices.of(options), recorded_grouping(task.results)
+        Path(as_given(options.path)), target, Choices.of(options), recorded_grouping(task.results)
     )
     print_notes(found.notes)
     return found

@@ -12,13 +12,14 @@ from packlight.cli.reports import check_page_name
 from packlight.data.layouts.reading import Choices
 from packlight.errors import naming, require
 from packlight.files import as_given, user_path, write_atomically
-from packlight.inference.evaluation import RANKED, Evaluator, counterpart
+from packlight.inference.evaluation import Evaluator, counterpart
 from packlight.inference.pack import load_pack
 from packlight.inference.reviewing import review_images
 from packlight.report.evaluation_page import render_evaluation
 from packlight.report.evaluation_text import as_text
 from packlight.report.review import review_page, review_text
 from packlight.report.text import printable
+from packlight.targets.classes import RANKED
 
 
 def evaluate(options: Namespace) -> None:

@@ -216,6 +216,7 @@ def _parser(with_paths: bool) -> argparse.ArgumentParser:
         reading = command.add_argument_group("to choose between readings of PATH")
         for name, text in _READING.items():
             reading.add_argument(f"--{name}", help=text)
+    check.add_argument("--target", help="what the tasks predict: class, labels, number or normal")
     remove = on_a_pack("remove", "write a pack without some tasks", False)
     extract = on_a_pack("extract", "write a pack with only some tasks", False)
     for command in (remove, extract):

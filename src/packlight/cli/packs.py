@@ -70,8 +70,10 @@ def predict(options: Namespace) -> None:
 
     chosen = labeller.picked([*lines()], options.pick) if options.pick else lines()
     whole = (labeller.with_heat_map(line, folder) if folder else line for line in chosen)
-    top_k = min(options.top_k, sum(len(task.classes) for task in labeller.pack.contents.tasks))
-    for text in as_csv(whole, top_k, bool(folder)) if options.csv else map(json.dumps, whole):
+    targets = {name: own for name, own in labeller.targets.items() if name in tasks or not tasks}
+    for text in (
+        as_csv(whole, targets, options.top_k, bool(folder)) if options.csv else map(json.dumps, whole)
+    ):
         if sys.stdout.isatty():
             tqdm.write(printable(text))  # Above the bar, not through it.
         else:

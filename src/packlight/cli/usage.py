@@ -8,6 +8,7 @@ They share a pretrained DINOv2-S. With no PATH and no config, train three digit 
 
 common settings:
   --out DIR                 the run's folder (default: a new one under runs/)
+  --target KIND             what they predict: class, labels, number, or normal (good images only)
   --config FILE             settings in YAML, or a name from `packlight configs`; later ones win
   --config fast             a few steps on ConvNeXt-Tiny, in a quarter of the time
   --model.backbone NAME     another network; a name like resnet18.a1_in1k is pretrained

@@ -29,6 +29,7 @@ PADDING = -1  # The label of an image that only evens out the ranks' shards, and
 class Batch(NamedTuple):
     """uint8 pixels, N x H x W x 3, of one task. A mixed batch has `sizes` images of each, in turn.
 
+    In training, `labels` are the truth of the task's target.
     For a teacher, the first of `views` has these images and then unlabelled ones. A second has them larger.
     """
 
@@ -169,7 +170,7 @@ def plan_training(
     batches = mine.tensor_split(math.ceil(len(mine) / batch_size))
     plans: list[Plan] = [[] for _ in batches]
     for (task, (store, augment)), (start, end) in zip(tasks.items(), pairwise(starts), strict=True):
-        labels, apart = torch.from_numpy(store.samples.labels), [task] * (len(tasks) > 1)
+        labels, apart = torch.from_numpy(store.samples.truth), [task] * (len(tasks) > 1)
         for number, (plan, batch) in enumerate(zip(plans, batches, strict=True)):
             own = batch[(batch >= start) & (batch < end)] - start if apart else batch
             own_key = (*key, shard.rank, number, *apart)

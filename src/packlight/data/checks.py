@@ -4,6 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from packlight.data.fingerprint import digests_of
 from packlight.data.samples import Source
 from packlight.data.splitting import UNLABELLED
@@ -12,17 +14,21 @@ from packlight.data.tasks import Selection
 from packlight.errors import listing
 from packlight.networks.classifier import Preprocess
 from packlight.networks.lopsided import LOPSIDED
+from packlight.targets import TARGETS
 
 _TINY = 5
 
 
 def describe(task: Selection) -> dict[str, Any]:
     """Its layout, classes, counts and notes. Counts are of the images found, before any are held out."""
-    found, splits = task.found, task.splits
+    found, splits, kind = task.found, task.splits, TARGETS[task.found.target]
     counts = {split: Counter[str]() for split in ("train", "val", "test")}
     for split, samples in found.splits.items():
-        counts[split].update(found.classes[label] for label in samples.labels.tolist())
-    notes = [*found.notes, *splits.notes, *_sizes({name: counts["train"][name] for name in found.classes})]
+        sizes = np.bincount(samples.labels) if kind.competes else samples.truth.sum(0) * kind.takes_lists
+        counts[split].update(dict(zip(found.classes, map(int, sizes), strict=False)))
+    per_class = {name: {split: own[name] for split, own in counts.items()} for name in found.classes}
+    per_class = per_class if kind.competes or kind.takes_lists else {}
+    notes = [*found.notes, *splits.notes, *_sizes({name: own["train"] for name, own in per_class.items()})]
     if UNLABELLED in splits.images:
         notes.append(f"{len(splits[UNLABELLED]):,} unlabelled image(s) are for a teacher to teach on.")
     for split, count in splits.copies.items():
@@ -32,9 +38,10 @@ def describe(task: Selection) -> dict[str, Any]:
         notes += _conflicts(found)
     return {
         "layout": found.layout or task.spec.source,
+        "target": found.target,
         "classes": found.classes,
-        "counts": {split: own.total() for split, own in counts.items()},
-        "per_class": {name: {split: own[name] for split, own in counts.items()} for name in found.classes},
+        "counts": {split: len(found.splits.get(split, ())) for split in counts},
+        "per_class": per_class,
         "notes": notes,
         "left_out": list(found.left_out),
     }
@@ -51,8 +58,8 @@ def _sizes(counts: dict[str, int]) -> Iterator[str]:
         yield (
             f"{len(tiny):,} class(es) are tiny, with fewer than {_TINY} training images: {listing(tiny, 5)}."
         )
-    least, most = (pick(counts, key=counts.__getitem__) for pick in (min, max))
-    if counts[most] >= LOPSIDED * counts[least]:
+    least, most = (pick(counts, key=counts.__getitem__, default="") for pick in (min, max))
+    if counts and counts[most] >= LOPSIDED * counts[least]:
         yield (
             f"The classes are lopsided: {most!r} has {counts[most]:,} training images, and {least!r} "
             f"{counts[least]:,}."
@@ -60,9 +67,9 @@ def _sizes(counts: dict[str, int]) -> Iterator[str]:
 
 
 def _conflicts(found: Source) -> Iterator[str]:
-    labelled = defaultdict[bytes, dict[int, Any]](dict)
+    labelled = defaultdict[bytes, dict[str, Any]](dict)
     for own in found.splits.values():
-        for digest, label, item in zip(digests_of(own), own.labels.tolist(), own.items, strict=True):
+        for digest, label, item in zip(digests_of(own), map(str, own.truth.tolist()), own.items, strict=True):
             labelled[digest][label] = item
     if mixed := [copies.values() for copies in labelled.values() if len(copies) > 1]:
         yield f"{len(mixed):,} identical image(s) are under two labels, such as {listing(mixed[0], 3)}."

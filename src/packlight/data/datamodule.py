@@ -36,6 +36,8 @@ from packlight.images.augment import centre_crop
 from packlight.images.transforms import Transforms
 from packlight.networks.classifier import Preprocess, as_floats
 from packlight.networks.head_fitting import evenly
+from packlight.networks.state import State
+from packlight.targets import TARGETS, USUAL, Target
 
 log = logging.getLogger(__name__)
 BATCH_SIZE = 64
@@ -62,6 +64,11 @@ class TaskInfo:
     augment: Sequence[str] = ()
     images: int = 0
     lopsided: Sequence[int] = ()  # Those of each class, if a rare one needs help to be found.
+    target: str = USUAL
+    moments: Sequence[float] | None = None  # Of the training labels, if its target needs any.
+
+    def as_target(self, stored: State | None = None) -> Target:
+        return TARGETS[self.target](self.classes, stored or {}, self.lopsided, self.moments)
 
 
 class TaskData(LightningDataModule):
@@ -153,12 +160,17 @@ class TaskData(LightningDataModule):
         size = self.arguments["image_size"]
         return size if isinstance(size, list) else None
 
-    def select(self, apart: Apart = (True, True)) -> list[Selection]:
-        """List the images of each task, as they are now. None is decoded yet."""
+    def select(
+        self, apart: Apart = (True, True), known: Mapping[str, TaskInfo] | None = None
+    ) -> list[Selection]:
+        """List the images of each task, as they are now, and decode none. `known` ones keep their target."""
+        targets = {name: task.target for name, task in (known or {}).items()}
         given = self.arguments
         self._rule, self._served = HoldOut(given["holdout"], given["split_seed"], *apart), None
         with self._lease.active():
-            self.selected = in_order(select_tasks(self.specs, given["root"], self._rule), given["order"])
+            self.selected = in_order(
+                select_tasks(self.specs, given["root"], self._rule, targets), given["order"]
+            )
         self._specs_by_task = {task.name: task.spec for task in self.selected}
         return self.selected
 
@@ -177,7 +189,7 @@ class TaskData(LightningDataModule):
         """Give batches to the run at `progress`, in the classes and preprocessing of its `known` tasks."""
         self._progress, given = progress, self.arguments
         if self._rule is None or self._rule[2:] != apart:
-            self.select(apart)
+            self.select(apart, known)
         if self._served != (known, held_split):
             self.tasks = {task.name: self._matched(task, known, held_split) for task in self.selected}
             limits = given["memory_gb"] * 1e9, self._lease
@@ -193,15 +205,19 @@ class TaskData(LightningDataModule):
                 log.warning(
                     "Ignoring data.%s, because the network of task %r takes %s.", name, task.name, used
                 )
+        require(
+            task.found.target == info.target,
+            f"task {task.name!r} was trained with the target {info.target}, and not {task.found.target}.",
+        )
         places = {name: place for place, name in enumerate(info.classes)}
         unknown = [name for name in task.classes if name not in places]
         require(not unknown, f"task {task.name!r} was trained without the classes {listing(unknown)}.")
-        splits = task.splits.relabelled([places[name] for name in task.classes])
-        splits = splits.with_held_split(info.classes) if held_split else splits
+        splits = task.splits.relabelled([places[name] for name in task.classes], len(places))
+        splits = splits.with_held_split(info.classes) if held_split and info.as_target().learns else splits
         augment = self.setting(task, "augment")
         steps = [one for one in info.augment if one in _BUILT_IN] if augment is None else as_steps(augment)
         batch_size = self.arguments["batch_size"] or info.batch_size or BATCH_SIZE
-        return Task(info.classes, splits, way, batch_size, _augment(steps, way))
+        return Task(info.classes, splits, way, batch_size, _augment(steps, way), info.target)
 
     def teach(self, teacher_sizes: dict[str, int]) -> None:
         """Say which tasks have a teacher, and its image size, before their training images are opened."""

@@ -23,7 +23,7 @@ _LENGTH = hashlib.sha256().digest_size
 def fingerprint(*splits: Samples) -> str:
     digest = hashlib.sha256()
     for samples in splits:
-        digest.update(ascii((samples.items.shape, samples.labels.tolist())).encode())
+        digest.update(ascii((samples.items.shape, samples.truth.tolist())).encode())
         if samples.are_files:
             content = b"".join(digests_of(samples))
             digest.update(content if len(samples) < MANY else hashlib.sha256(content).digest())

@@ -16,8 +16,9 @@ from packlight.data.layouts.locating import tidy
 from packlight.data.layouts.reading import Choices, Label, Reading
 from packlight.data.layouts.splits import has_splits
 from packlight.data.samples import Samples
-from packlight.errors import PacklightError, listing, require
+from packlight.errors import PacklightError, naming, require
 from packlight.images.listing import composed, is_image, scan, visible_entries
+from packlight.targets import Target
 
 
 class Labelled(NamedTuple):
@@ -31,11 +32,12 @@ class Labelled(NamedTuple):
     notes: list[str]
     names: dict[str, str]
 
-    def samples(self, classes: Sequence[str]) -> Samples:
-        """Its images of these classes, in their groups."""
-        places = {name: place for place, name in enumerate(classes)}
-        own = [(file, places[name]) for file, name in self.labels.items() if name in places]
-        return grouped({"": with_digests(Samples.of_files(own))}, self.names)[""]
+    def samples(self, target: Target) -> Samples:
+        """Its images with this target's truth, in their groups. Those of other rival classes are left out."""
+        texts = target.classes if target.competes else [*dict.fromkeys(self.labels.values())]
+        places = {text: place for place, text in enumerate(texts)}
+        own = Samples.of_files([(file, places[text]) for file, text in self.labels.items() if text in places])
+        return grouped({"": with_digests(own.encoded(target, texts))}, self.names)[""]
 
 
 def read_splits(
@@ -65,31 +67,31 @@ def read_splits(
     return {split: labels(reading.by_class(split)) for split in reading.splits}, reading.notes, groups
 
 
-def require_known(path: Path, names: Iterable[str], classes: Collection[str]) -> None:
-    unknown = [name for name in dict.fromkeys(names) if name not in classes]
-    require(
-        not unknown,
-        f"{path} has images of {listing(unknown)}, and the task has no such class. "
-        f"Its classes are {listing(classes, 20)}.",
-    )
+def require_known(path: Path, texts: Iterable[str], target: Target) -> None:
+    with naming(str(path)):
+        target.encode([*dict.fromkeys(texts)])
 
 
 def read_training_images(
-    path: Path, classes: Sequence[str] | None, choices: Choices, as_trained: Mapping[str, str]
+    path: Path, target: Target, choices: Choices, as_trained: Mapping[str, str]
 ) -> Labelled:
-    """The images at `path`, from its train split if it has splits. Without `classes` any names will do."""
-    splits, notes, names = read_splits(path, classes or (), choices, as_trained)
+    """The images at `path`, from its train split if it has splits. Without classes any names will do."""
+    splits, notes, names = read_splits(path, target.classes, replace(choices, target=target.name), as_trained)
     split = None if splits.keys() == {None} else "train"
     require(split in splits, f"{path} has no train split, and only training images will do.")
-    if classes:
-        require_known(path, splits[split].values(), classes)
+    if target.classes:
+        require_known(path, splits[split].values(), target)
     return Labelled(splits[split], split, notes, names)
 
 
 def _read(path: Path, choices: Choices, known: Collection[str]) -> Reading:
     """Like `read_images`, which would not take the folder of a single class."""
     name = composed(tidy(path).name)
-    if replace(choices, group_pattern=None) == Choices() and path.is_dir() and (not known or name in known):
+    if (
+        replace(choices, group_pattern=None, target=None) == Choices()
+        and path.is_dir()
+        and (not known or name in known)
+    ):
         entries = visible_entries(path)
         holds_classes = any(one.is_dir() and (not known or composed(one.name) in known) for one in entries)
         if any(map(is_image, entries)) and not holds_classes:

@@ -17,6 +17,7 @@ from packlight.images.arrays import Held
 from packlight.images.decoding import as_pixels, opened
 from packlight.images.listing import composed
 from packlight.seeds import seeded_everywhere
+from packlight.targets import Target
 
 _KEYS = {
     "path": ("image", "img", "pixel_values", "path"),
@@ -69,7 +70,10 @@ class _Reader:
 
 
 def read_objects(
-    splits: Mapping[str, Any], classes: list[str] | None, columns: Mapping[str, str | None]
+    splits: Mapping[str, Any],
+    classes: list[str] | None,
+    columns: Mapping[str, str | None],
+    kind: type[Target],
 ) -> Source:
     """Reads every sample once. `classes` names numbered labels, unless it picks from the data's own names."""
     readers = {name: _reader(name, split, columns) for name, split in splits.items()}
@@ -81,6 +85,10 @@ def read_objects(
         own = [composed(str(name)) for name in reader.names() or usual]
         try:
             items, labels = _samples(reader)
+            texts = [kind.text_of(label, given if renames else own) for label in labels]
+            labels = [
+                _plain(label if text is None else text) for label, text in zip(labels, texts, strict=True)
+            ]
             if renames and usual and own != usual:  # Its numbers are not those of the training split.
                 labels = [usual.index(own[label]) if isinstance(label, int) else label for label in labels]
             names = [_named(label, given if renames else own) for label in labels]
@@ -90,10 +98,11 @@ def read_objects(
         if missing := names.count(None):
             notes.append(f"{missing:,} image(s) of the {split} split have no label, and are left out.")
     present = {name for _, name in found["train"]}
-    first = given if renames else [name for name in usual if name in present]
+    first = given if renames and kind.competes else [name for name in usual if name in present]
     rest = sorted(present, key=lambda name: (len(name), name) if name.isdecimal() else (0, name))
-    classes = list(dict.fromkeys([*first, *rest]))
-    return Source(classes, numbered(classes, found), None, "Python objects", notes)
+    scored = [] if kind.competes else [name for own in found.values() for _, name in own]
+    classes = list(dict.fromkeys([*first, *rest, *scored]))
+    return Source(classes, numbered(classes, found), None, "Python objects", notes, target=kind.name)
 
 
 def _reader(name: str, split: Any, columns: Mapping[str, str | None]) -> _Reader:
@@ -122,7 +131,7 @@ def _samples(reader: _Reader) -> tuple[list[Any], list[Any]]:
             image, label = reader.sample(index)
             is_path = isinstance(image, str | os.PathLike)
             items.append(os.fspath(image) if is_path else Held(reader, index, _digest(image)))
-            labels.append(_plain(label))
+            labels.append(label)
         for item in items[:: max(len(items) // _TRIALS, 1)]:
             require(
                 not isinstance(item, Held)
@@ -154,7 +163,10 @@ def _plain(label: Any) -> int | str | None:
     (value,) = values
     if not isinstance(value, int | float):
         return _plain(str(value))
-    require(np.isnan(value) or float(value).is_integer(), f"the label {value} is no class.")
+    require(
+        np.isnan(value) or float(value).is_integer(),
+        f"the label {value} is no class. To predict it, set `target: number`.",
+    )
     return None if np.isnan(value) or value == -1 else int(float(value))
 
 

@@ -11,13 +11,14 @@ from packlight.data.batches import Augment
 from packlight.data.cache_space import Lease
 from packlight.data.fingerprint import fingerprint
 from packlight.data.samples import Samples
-from packlight.data.splitting import HELD_SPLIT, UNLABELLED, Splits
+from packlight.data.splitting import CALIBRATION, HELD_SPLIT, UNLABELLED, Splits
 from packlight.data.store import Store, open_store
 from packlight.errors import PacklightError, listing, require
 from packlight.images.decoding import UnreadableImageError
 from packlight.networks.classifier import Preprocess
 
 log = logging.getLogger(__name__)
+_FOR_TRAINING = (HELD_SPLIT, UNLABELLED, CALIBRATION)
 _DEVICE_SHARE = 0.1  # Of a GPU's memory, for images that nobody asked to keep there.
 
 
@@ -30,6 +31,7 @@ class Task:
     preprocess: Preprocess
     batch_size: int
     augment: Augment
+    target: str
     teacher_size: int | None = None  # The side of the images that its teacher gets, if it has one.
     stores: dict[str, Store] = field(default_factory=dict)
     on_demand: set[str] = field(default_factory=set)  # Splits that are in memory only while they are used.
@@ -54,12 +56,12 @@ class Task:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the images and labels that it trains and validates on. They must be open."""
-        return self._hashed("train", "val", HELD_SPLIT, UNLABELLED)
+        return self._hashed("train", "val", *_FOR_TRAINING)
 
     @cached_property
     def training_fingerprint(self) -> str:
         """The same without a `val` or `test` split of the user's, on which no weight depends."""
-        return self.fingerprint if self.splits.holds_out else self._hashed("train", HELD_SPLIT, UNLABELLED)
+        return self.fingerprint if self.splits.holds_out else self._hashed("train", *_FOR_TRAINING)
 
     def _hashed(self, *splits: str) -> str:
         return fingerprint(*(self.stores[split].samples for split in splits if split in self.stores))
@@ -85,8 +87,8 @@ class Stores:
         faults: list[str] = []
         self._stays_on.clear()
         for task in self.tasks.values():
-            taught = "train" in splits and task.teacher_size and UNLABELLED in task.splits.images
-            for split in (*splits, *([UNLABELLED] if taught else [])):
+            more = [CALIBRATION, *([UNLABELLED] if task.teacher_size else [])] if "train" in splits else []
+            for split in filter(task.splits.images.__contains__, (*splits, *more)):
                 if split not in task.stores:
                     faults += self._open_split(task, split, one_at_a_time)
         if faults:

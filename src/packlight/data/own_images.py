@@ -1,18 +1,20 @@
 """A user's folder, table or archive as a source."""
 
+from collections import Counter
 from pathlib import Path
 
 from packlight.data.layouts.archives import is_archive, unpacked
 from packlight.data.layouts.finding import read_images
 from packlight.data.layouts.folders import EXPECTED, FolderReader
-from packlight.data.layouts.reading import Choices, Reading
+from packlight.data.layouts.reading import Choices, Reading, ambiguous
 from packlight.data.samples import Samples, Source, numbered
 from packlight.errors import listing, require
 from packlight.images.listing import images_in, scan
+from packlight.targets import TARGETS, USUAL, target_named
 
 
 def read_own(root: Path, choices: Choices = Choices()) -> Source:  # noqa: B008  It is frozen.
-    """In whichever layout it has. Classes are those of the training split, sorted by name."""
+    """In whichever layout it has. Its `classes` are the labels as they were read, sorted by name."""
     return _source(root, read_images(root, choices), mirrorable=None)
 
 
@@ -35,9 +37,20 @@ def _source(root: Path, reading: Reading, mirrorable: bool | None) -> Source:
     files = {split or "train": reading.by_class(split) for split in reading.splits}
     found = f"has {listing(sorted(files))} but no train folder or rows" if files else "has no training images"
     require("train" in files, " ".join([f"{root} {found}.", *reading.notes, EXPECTED]))
-    classes = list(files["train"])
+    if reading.target is None and mirrorable is None:
+        _refuse_to_guess(Counter({name: len(own) for name, own in files["train"].items()}), reading.column)
+    kind = target_named(reading.target)
+    named = [files["train"]] if kind.competes else [files["train"], *files.values()]
+    classes = list(dict.fromkeys(name for own in named for name in own))
     pairs = {split: [(p, name) for name, own in files[split].items() for p in own] for split in sorted(files)}
     splits = numbered(classes, pairs)
-    return Source(
-        classes, splits, mirrorable, reading.layout, reading.notes, reading.left_out, reading.groups
-    )
+    told = reading.layout, reading.notes, reading.left_out, reading.groups
+    return Source(classes, splits, mirrorable, *told, kind.name)
+
+
+def _refuse_to_guess(counts: Counter[str], column: str | None) -> None:
+    for kind in TARGETS.values():
+        if reason := kind.may_be_meant(counts, column):
+            raise ambiguous(
+                f"{reason}.", {f"target: {one.name}": one.meaning for one in (kind, TARGETS[USUAL])}
+            )

@@ -9,16 +9,22 @@ import numpy as np
 from packlight.errors import listing, require
 from packlight.images.arrays import Held
 from packlight.seeds import derive_seed
+from packlight.targets import USUAL, Target
 
 
 @dataclass(frozen=True)
 class Samples:
-    """Images, as an array of paths or `Held` images, or of uint8 pixels, and the class index of each."""
+    """Images, as an array of paths or `Held` images, or of uint8 pixels, and the class index of each.
+
+    Where a target's truth is no class, it is in `values`, and all `labels` are 0.
+    """
 
     items: np.ndarray
     labels: np.ndarray
     digests: np.ndarray | None = None  # A hash of each file's content, once `with_digests` has read them.
     groups: np.ndarray | None = None  # Bytes that the images of one group share, once they are `grouped`.
+    values: np.ndarray | None = None
+    only_scored: np.ndarray | None = None  # Whether each is one that its target must not train on.
 
     @classmethod
     def of_files(cls, labels: Sequence[tuple[Any, int]]) -> "Samples":
@@ -41,9 +47,30 @@ class Samples:
     def are_held(self) -> bool:
         return any(isinstance(item, Held) for item in self.items[:1])
 
+    @property
+    def truth(self) -> np.ndarray:
+        return self.labels if self.values is None else self.values
+
     def take(self, which: np.ndarray) -> "Samples":
-        digests, groups = (None if own is None else own[which] for own in (self.digests, self.groups))
-        return Samples(self.items[which], self.labels[which], digests, groups)
+        return Samples(**{name: own[which] for name, own in vars(self).items() if own is not None})
+
+    def encoded(self, target: Target, texts: Sequence[str]) -> "Samples":
+        """The same with a target's truth, where `labels` now number these texts."""
+        present, places = np.unique(self.labels, return_inverse=True)
+        truth = target.encode([texts[number] for number in present])[places]
+        if truth.ndim == 1:
+            return replace(self, labels=truth)
+        return replace(
+            self, labels=np.zeros_like(self.labels), values=truth, only_scored=target.only_scored(truth)
+        )
+
+    def relabelled(self, places: list[int], classes: int) -> "Samples":
+        """The same images among so many classes, of which each n is now `places[n]`."""
+        if self.values is None:
+            return replace(self, labels=np.array(places)[self.labels])
+        values = np.zeros((len(self), classes), self.values.dtype)
+        values[:, places] = self.values
+        return replace(self, values=values)
 
     @property
     def group_numbers(self) -> np.ndarray:
@@ -54,7 +81,9 @@ class Samples:
         return np.array([numbers.setdefault(key, len(numbers)) for key in self.groups], np.int64)
 
     def of_classes(self, classes: list[int]) -> "Samples":
-        """The samples of these classes, labelled by their position in the list."""
+        """The samples of these classes, labelled by their position in the list. With `values`, all stay."""
+        if self.values is not None:
+            return replace(self, values=self.values[:, classes])
         lookup = np.full(max(*classes, self.labels.max(initial=0)) + 1, -1)
         lookup[classes] = range(len(classes))
         return replace(self, labels=lookup[self.labels]).take(lookup[self.labels] >= 0)
@@ -80,11 +109,19 @@ class Source:
     notes: Sequence[str] = ()
     left_out: Sequence[str] = ()  # The images that have no label.
     groups: Mapping[str, str] = field(default_factory=dict)  # By file, the group that the user names.
+    target: str = USUAL
 
     @property
     def is_published(self) -> bool:
         """Whether it is one of the named data sets, and not a user's own images."""
         return self.mirrorable is not None
+
+    def with_target(self, kind: type[Target], wanted: Sequence[str] | None) -> "Source":
+        """Its `classes`, which are the labels as they were read, become those of this target."""
+        texts = [self.classes[number] for number in np.unique(self.splits["train"].labels)]
+        target = kind(self.classes if kind.competes else kind.classes_in(texts, wanted))
+        splits = {split: own.encoded(target, self.classes) for split, own in self.splits.items()}
+        return replace(self, classes=list(target.classes), splits=splits, target=kind.name)
 
     def of_classes(self, chosen: list[int]) -> "Source":
         splits = {split: samples.of_classes(chosen) for split, samples in self.splits.items()}

@@ -11,11 +11,14 @@ from packlight.data.groups import group_notes, grouped
 from packlight.data.samples import Samples, Source
 from packlight.errors import listing, require
 from packlight.seeds import derive_seed
+from packlight.targets import TARGETS
 
 DEFAULT_HOLDOUT = 0.2
 HELD_OUT = "held-out training images"
 UNLABELLED = "unlabelled"
 HELD_SPLIT = "held_out"  # The split that always has such images, where a run asks for it.
+CALIBRATION = "calibration"  # Training images that a target holds back, to calibrate its answers on.
+_MOST_HELD_BACK = 2000
 Apart = tuple[bool, bool]  # A hold-out's `by_content` and `by_groups`.
 
 
@@ -34,6 +37,13 @@ class HoldOut(NamedTuple):
 
     def chosen(self, samples: Samples, classes: list[str]) -> np.ndarray:
         """A boolean map of the images that are held out. Each class keeps an image to train on."""
+        if samples.only_scored is None or not samples.only_scored.any():
+            return self._drawn(samples, classes)
+        held = samples.only_scored.copy()
+        held[~held] = self._drawn(samples.take(~held), classes)
+        return held
+
+    def _drawn(self, samples: Samples, classes: list[str]) -> np.ndarray:
         fraction, labels = self.fraction or DEFAULT_HOLDOUT, samples.labels
         if not self.by_content:
             counts = np.bincount(labels)
@@ -58,7 +68,7 @@ class HoldOut(NamedTuple):
 
 @dataclass(frozen=True)
 class Splits:
-    """A task's `train`, `val` and `test` images, and perhaps `UNLABELLED` and `HELD_SPLIT` ones."""
+    """A task's `train`, `val` and `test` images, and perhaps those of this file's other splits."""
 
     images: dict[str, Samples]
     origins: dict[str, str]  # What really serves as each split that is scored.
@@ -83,11 +93,10 @@ class Splits:
             more = {"train": self["train"].take(~held), HELD_SPLIT: self["train"].take(held)}
         return replace(self, images=self.images | more, origins=self.origins | {HELD_SPLIT: HELD_OUT})
 
-    def relabelled(self, places: list[int]) -> "Splits":
-        """The same images, with the label `places[n]` for each n."""
-        lookup = np.array(places)
-        images = {split: replace(own, labels=lookup[own.labels]) for split, own in self.images.items()}
-        return replace(self, images=images)
+    def relabelled(self, places: list[int], classes: int) -> "Splits":
+        return replace(
+            self, images={split: own.relabelled(places, classes) for split, own in self.images.items()}
+        )
 
 
 def split_images(found: Source, rule: HoldOut, per_class: int | None, unlabelled: Samples | None) -> Splits:
@@ -97,13 +106,19 @@ def split_images(found: Source, rule: HoldOut, per_class: int | None, unlabelled
     every = grouped(found.splits, found.groups) if has_groups else found.splits
     classes, train = found.classes, every["train"]
     counts = np.bincount(train.labels, minlength=len(classes))
-    empty = [name for name, count in zip(classes, counts, strict=True) if not count]
+    present = counts if train.values is None else np.ones(len(classes))
+    empty = [name for name, count in zip(classes, present, strict=True) if not count]
     require(not empty, f"there are no training images of {listing(empty)}.")
     stored = {split: own for split, own in every.items() if split != "train"}
     scored = {split: rule.without_copies(own, train) for split, own in stored.items()}
     copies = {split: len(own) - len(scored[split]) for split, own in stored.items()}
     scored = {split: own for split, own in scored.items() if len(own)}
     held, notes = np.zeros(len(train), bool), [*group_notes({"train": train, **scored}, found.groups)]
+    if train.only_scored is not None and train.only_scored.any():
+        held = train.only_scored
+        notes.append(
+            f"Only {classes[0]!r} is trained on, and not the {held.sum():,} other training image(s)."
+        )
     if rule.fraction is not None or not scored:
         held = rule.chosen(train, classes)
         unit = "group" if has_groups and found.groups else "image"
@@ -119,8 +134,20 @@ def split_images(found: Source, rule: HoldOut, per_class: int | None, unlabelled
         "test": next(origin for origin in ("test", "val", HELD_OUT) if origin in scored),
     }
     images = {"train": train.take(~held), **{split: scored[origin] for split, origin in origins.items()}}
+    if share := TARGETS[found.target].holds_back:
+        images |= _with_calibration(images["train"], rule, share, classes)
     if unlabelled:
         kept = rule.without_copies(unlabelled, *scored.values())
         require(len(kept), "all of its `unlabelled` images are validation or test images.")
         images[UNLABELLED], copies[UNLABELLED] = kept, len(unlabelled) - len(kept)
     return Splits(images, origins, rule, {split: count for split, count in copies.items() if count}, notes)
+
+
+def _with_calibration(train: Samples, rule: HoldOut, share: float, classes: list[str]) -> dict[str, Samples]:
+    """They are none of the scored images, or the scores of thresholds and intervals would flatter."""
+    fraction, seed = min(share, _MOST_HELD_BACK / len(train)), derive_seed(rule.seed, CALIBRATION)
+    held = rule._replace(fraction=fraction, seed=seed).chosen(train, classes)
+    require(
+        held.any(), "one image or group to train on leaves none to calibrate on. Add more, and not copies."
+    )
+    return {"train": train.take(~held), CALIBRATION: train.take(held)}

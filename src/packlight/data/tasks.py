@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -19,6 +20,7 @@ from packlight.data.splitting import HoldOut, Splits, split_images
 from packlight.errors import PacklightError, listing, naming, nearest, refuse_empty, require
 from packlight.files import user_path
 from packlight.images.listing import composed
+from packlight.targets import Target, target_named
 
 Augmentation = Literal["crop", "shift", "flip", "resized_crop"]
 
@@ -51,6 +53,8 @@ class TaskSpec:
         group_column: Its column of groups, such as patients. Null is one that is named so.
         group_pattern: Or a regular expression, whose first brackets match it in a path within the root.
         unlabelled: A folder or archive of images without labels, on which the task's teacher teaches.
+        target: What it predicts: class, labels (several an image), number, or normal (it learns from good
+            images alone). Null is class, or labels where a table gives an image several.
     """
 
     name: str
@@ -71,6 +75,7 @@ class TaskSpec:
     unlabelled: str | None = None
     group_column: str | None = None
     group_pattern: str | None = None
+    target: str | None = None
 
     def __post_init__(self) -> None:
         refuse_empty("data.tasks", TaskSpec, vars(self))
@@ -95,7 +100,7 @@ class GivenTask(TaskSpec):
         require(self.train is not None, "it needs a `train` split.")
         splits = {split: own for split in _SPLITS if (own := getattr(self, split)) is not None}
         columns = {"path": self.path_column, "label": self.label_column}
-        return with_digests_of_all(read_objects(splits, self.classes, columns))
+        return with_digests_of_all(read_objects(splits, self.classes, columns, target_named(self.target)))
 
 
 def as_spec(entry: TaskSpec | dict[str, Any]) -> TaskSpec:
@@ -117,21 +122,31 @@ class Selection(NamedTuple):
         return self.found.classes
 
 
-def select_tasks(specs: list[TaskSpec], root: str | None, rule: HoldOut = HoldOut()) -> list[Selection]:  # noqa: B008
-    """List the images of every task, reading each source once. Nothing is decoded yet."""
+def select_tasks(
+    specs: list[TaskSpec],
+    root: str | None,
+    rule: HoldOut = HoldOut(),  # noqa: B008
+    targets: Mapping[str, str] | None = None,
+) -> list[Selection]:
+    """List the images of every task, reading each source once. `targets` are those of trained tasks."""
     require(specs, "data.tasks is empty: list at least one task.")
     read, tasks, home = cache(_read), [], user_path(root or ".")
     for spec in specs:
         require(spec.name.strip(), "a task's name is empty.")
         with naming(f"task {spec.name!r}"):
+            target = spec.target or (targets or {}).get(spec.name if spec.split is None else f"{spec.name}-1")
             if isinstance(spec, GivenTask):
                 source = spec.given
             else:
                 kind, own = _source_name(spec.source), spec.root or (root and ".")
                 require(own or kind not in _OWN, "it needs a root: its folder, table or archive.")
-                source = read(kind, user_path(own or DEFAULT_ROOT, home), Choices.of(spec))
+                source = read(
+                    kind, user_path(own or DEFAULT_ROOT, home), replace(Choices.of(spec), target=target)
+                )
+            wanted = spec.classes and [composed(str(name)) for name in spec.classes]
+            source = source.with_target(predicted := target_named(target or source.target), wanted)
             more = read_unlabelled(user_path(spec.unlabelled, home)) if spec.unlabelled else None
-            for name, classes in _class_groups(spec, source):
+            for name, classes in _class_groups(spec, source, predicted):
                 found = source.of_classes(classes)
                 tasks.append(Selection(name, spec, found, split_images(found, rule, spec.per_class, more)))
     repeated = [name for name, count in Counter(task.name for task in tasks).items() if count > 1]
@@ -142,7 +157,7 @@ def select_tasks(specs: list[TaskSpec], root: str | None, rule: HoldOut = HoldOu
 def _read(kind: str, place: Path, choices: Choices) -> Source:
     if kind in _OWN:
         return with_digests_of_all(read_own(place, choices))
-    given = [name for name, value in vars(choices).items() if value is not None]
+    given = [name for name, value in vars(choices).items() if value is not None and name != "target"]
     require(not given, f"the source {kind} has a layout of its own, so leave out {listing(given)}.")
     return SOURCES[kind](place)
 
@@ -166,15 +181,16 @@ def _source_name(given: str) -> str:
     return names[key]
 
 
-def _class_groups(spec: TaskSpec, source: Source) -> list[tuple[str, list[int]]]:
+def _class_groups(spec: TaskSpec, source: Source, kind: type[Target]) -> list[tuple[str, list[int]]]:
     names = source.classes if spec.classes is None else spec.classes
     chosen = [_class_index(composed(str(name)), source.classes) for name in names]
     require(len(set(chosen)) == len(chosen), "`classes` names a class twice.")
     parts = 1 if spec.split is None else spec.split
     require(parts >= 1, f"split must be 1 or more, not {parts}.")
     require(
-        len(chosen) >= 2 * parts,
-        f"a task needs two classes or more, and there are {len(chosen)} for {parts} task(s).",
+        len(chosen) >= (1 + kind.competes) * parts,
+        f"a task needs {'two classes' if kind.competes else 'one class'} or more, and there are "
+        f"{len(chosen)} for {parts} task(s).",
     )
     if spec.split is None:
         return [(spec.name, chosen)]

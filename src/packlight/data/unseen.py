@@ -1,6 +1,6 @@
 """Which of the labelled images that `evaluate` is given a task has not been trained on."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -15,18 +15,21 @@ from packlight.data.recognising import is_recognised, recorded_grouping, recorde
 from packlight.data.samples import Samples
 from packlight.errors import PacklightError, listing, require
 from packlight.images.listing import composed, images_in, visible_entries
+from packlight.targets import Target
 
-Trained = Iterable[tuple[Sequence[str], Mapping[str, Any]]]  # Each task's classes and recorded results.
+Trained = Sequence[tuple[Target, Mapping[str, Any]]]  # Each task's target and recorded results.
 _PREFERRED = ("test", "val", "train", None)
 
 
-def read_for_scoring(path: Path, tasks: Trained, split: str | None, choices: Choices) -> Labelled:
+def read_for_scoring(
+    path: Path, whole: Target, tasks: Trained, split: str | None, choices: Choices
+) -> Labelled:
     """One split of the images at `path`: `split`, or else test, or else val.
 
     A task's own unsplit folder is divided again as in training, and no copy of a training image is scored.
+    `whole` has the classes of all these tasks.
     """
-    tasks = list(tasks)
-    classes = list(dict.fromkeys(name for own, _ in tasks for name in own))
+    classes, choices = whole.classes, replace(choices, target=whole.name)
     as_trained = next(filter(None, (recorded_grouping(results) for _, results in tasks)), None)
     splits, notes, names = read_splits(path, classes, choices, as_trained)
     unsplit = splits.get(None) or splits.get("train", {})
@@ -45,7 +48,7 @@ def read_for_scoring(path: Path, tasks: Trained, split: str | None, choices: Cho
     )
     split = split or present[0]
     labels = splits[split]
-    require_known(path, labels.values(), classes)
+    require_known(path, labels.values(), whole)
     if split in ("val", "test"):
         trained = set(digests_of(Samples.without_labels(splits.get("train", {}))))
         digests = zip(labels, digests_of(Samples.without_labels(labels)), strict=True)
@@ -69,10 +72,13 @@ def _held_out(path: Path, labels: dict[str, str], tasks: Trained, choices: Choic
         names: dict[str, str] = {}
         with suppress(PacklightError):  # The folders beside a class's may be no data set.
             names = read_splits(whole, classes, ungrouped, as_trained)[2]
-        return Labelled(every, None, [], names).samples(classes)
+        return Labelled(every, None, [], names).samples(choices.kind(classes))
 
-    for classes, results in tasks:
-        if (rule := recorded_rule(results)) and not set(classes).isdisjoint(every.values()):
+    for target, results in tasks:
+        classes = target.classes
+        if (rule := recorded_rule(results)) and not (
+            target.competes and set(classes).isdisjoint(every.values())
+        ):
             samples = samples_of(tuple(classes), **recorded_grouping(results))
             chosen = samples.take(rule.chosen(samples, list(classes)))
             held.update(chosen.items if is_recognised(chosen, results) else ())

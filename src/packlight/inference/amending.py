@@ -22,6 +22,7 @@ from packlight.networks.classifier import Preprocess
 from packlight.networks.head_fitting import MOST_REGRESSED, balanced, fit_further_rows
 from packlight.pack.editing import amended
 from packlight.pack.records import STATISTICS
+from packlight.targets import Target
 
 _IMAGES, _LEAST_A_CLASS, _BATCH = 5000, 20, 64
 _OF_FEWER_CLASSES = ("top1", "top5", "balanced_top1", "score", "interval")
@@ -41,6 +42,7 @@ def measure(
     labels, groups = torch.from_numpy(chosen.labels), torch.from_numpy(chosen.group_numbers)
     head, contents = pack.task(task).head, pack.contents
     is_calibrated = contents.base and contents.spec.stages and len(head["bias"]) <= MOST_REGRESSED
+    is_calibrated = is_calibrated or not pack.task(task).as_target().competes
     temperature = 1.0 if is_calibrated else fit_temperature(reference, own, head, labels, groups)
     return ClassStatistics.measure(reference, own, labels, temperature, groups)
 
@@ -48,10 +50,10 @@ def measure(
 def with_statistics(pack: Pack, task: str, images: Labelled, device: torch.device) -> Pack:
     """A new pack in which the task has statistics, from its training images. No logit changes."""
     record = pack.task(task).loaded()
-    present = set(images.labels.values())
-    absent = [name for name in record.classes if name not in present]
+    present, target = set(images.labels.values()), record.as_target()
+    absent = [name for name in record.classes if target.competes and name not in present]
     require(not absent, f"statistics need images of every class, and there are none of {listing(absent)}.")
-    chosen = _chosen(images, record.classes)
+    chosen = _chosen(images, target)
     found = measure(pack, task, partial(batches_of, chosen.items.tolist()), chosen, device)
     return Pack(amended(pack.contents, replace(record, parts=record.parts | {STATISTICS: found.stored()})))
 
@@ -67,7 +69,7 @@ def with_classes(pack: Pack, task: str, images: Labelled, device: torch.device) 
     )
     assert statistics
     classes = list(dict.fromkeys(images.labels.values()))
-    chosen = _chosen(images, classes)
+    chosen = _chosen(images, type(record.as_target())(classes))
     labels, groups = torch.from_numpy(chosen.labels), torch.from_numpy(chosen.group_numbers)
     reference, own = _features(pack, task, partial(batches_of, chosen.items.tolist()), device)
     grown = replace(
@@ -93,8 +95,10 @@ def _features(pack: Pack, task: str, batches: Batches, device: torch.device) -> 
     return reference, own
 
 
-def _chosen(images: Labelled, classes: Sequence[str]) -> Samples:
-    samples = images.samples(classes)
+def _chosen(images: Labelled, target: Target) -> Samples:
+    samples = images.samples(target)
+    samples = samples if samples.only_scored is None else samples.take(~samples.only_scored)
+    require(len(samples), f"there are no images of {listing(target.classes)}.")
     return samples.take(images_to_measure(samples.labels))
 
 

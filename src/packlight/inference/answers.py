@@ -15,6 +15,7 @@ from packlight.images.decoding import Item, OutOfRangeError, decoding_of, open_i
 from packlight.inference.routing import KNOWN_RATE, Candidate, Router, joint_scores
 from packlight.networks.classifier import Preprocess
 from packlight.pack.records import TaskRecord
+from packlight.targets.classes import answer_among
 
 Views = dict[Preprocess, np.ndarray]  # One image, as each of the tasks that may get it takes it.
 
@@ -39,21 +40,11 @@ class Asking:
     def check_classes(self, tasks: Iterable[TaskRecord]) -> None:
         """Refuse a threshold for a class that none of these tasks has."""
         if self.thresholds:
-            classes = dict.fromkeys(name for task in tasks for name in task.classes)
+            classes = dict.fromkeys(name for task in tasks for name in task.as_target().thresholded)
             for name in self.thresholds.keys() - classes:
                 raise PacklightError(
                     f"no class is called {name!r}, for its threshold. {nearest(name, classes)}"
                 )
-
-    def decision(self, scores: Mapping[str, float]) -> str:
-        """The label, given one task's scores, the highest first.
-
-        A class that reaches its threshold goes before those without one, and one that misses it comes last.
-        """
-        sides = {
-            name: 1 if scores[name] >= own else -1 for name, own in self.thresholds.items() if name in scores
-        }
-        return max(scores, key=lambda name: sides.get(name, 0))
 
 
 class Answerer:
@@ -66,6 +57,7 @@ class Answerer:
         logits: Callable[[Tensor, Sequence[str]], list[Tensor]],
     ) -> None:
         self._tasks, self._reference, self._logits = tasks, reference, logits
+        self.targets = {name: task.as_target() for name, task in tasks.items()}
         self._router = Router(list(tasks.values()))
         self._ways = [*dict.fromkeys([*self._router.preprocesses, *(t.preprocess for t in tasks.values())])]
 
@@ -134,10 +126,15 @@ class Answerer:
             {n: _squares(images[n]) for n, task in enumerate(tasks) if task is None}
         ).items():
             stacked = {way: torch.stack([features[way][row] for row in rows]) for way in ways}
-            found |= zip(rows, self._router.candidates(stacked), strict=True)
+            found |= zip(rows, map(self._rivals, self._router.candidates(stacked)), strict=True)
         return [
             found[n] if task is None else [Candidate(task, torch.zeros(1))] for n, task in enumerate(tasks)
         ]
+
+    def _rivals(self, candidates: list[Candidate]) -> list[Candidate]:
+        """Only classes can be weighed against each other. Any other task is asked if it is the likeliest."""
+        rivals = [one for one in candidates if self.targets[one.task].competes]
+        return rivals if rivals and rivals[0] is candidates[0] else candidates[:1]
 
     def _calibrated_logits(
         self, images: Sequence[Views], candidates: list[list[Candidate]]
@@ -159,27 +156,21 @@ class Answerer:
     def _line(
         self, candidates: list[Candidate], logits: list[Tensor], task: str | None, asking: Asking
     ) -> dict[str, Any]:
-        scores = logits[0] if len(candidates) == 1 else joint_scores(candidates, logits)
-        classes = [(one.task, name) for one in candidates for name in self._tasks[one.task].classes]
-        # By logit, because small scores round to equal ones. A tie goes to the first class, as in training.
-        order = scores.argsort(descending=True, stable=True)[: None if asking.thresholds else asking.top_k]
-        shares = scores.softmax(0)[order].tolist()
-        ranked = [(*classes[index], share) for index, share in zip(order.tolist(), shares, strict=True)]
-        found = self._tasks[ranked[0][0]]
-        own = {label: score for name, label, score in ranked if name == found.name}
-        top = [
-            {"label": label, "score": score, **({"task": name} if task is None else {})}
-            for name, label, score in ranked[: asking.top_k]
-        ]
-        label = asking.decision(own)
+        name, given = candidates[0].task, (asking.top_k, asking.thresholds)
+        if task is None and self.targets[name].competes:
+            scores = logits[0] if len(candidates) == 1 else joint_scores(candidates, logits)
+            classes = [(one.task, label) for one in candidates for label in self._tasks[one.task].classes]
+            answer = answer_among(classes, scores, *given)
+        else:
+            answer = self.targets[name].answer(logits[0], *given)
+        name, last = answer.pop("task", name), {key: answer.pop(key) for key in answer.keys() & {"top_k"}}
         return {
-            "label": label,
-            "score": own[label],
-            "task": found.name,
+            **answer,
+            "task": name,
             "known": None,
             "distance": None,
-            "top_k": top,
-            "seal": found.seal,
+            **last,
+            "seal": self._tasks[name].seal,
         }
 
 

@@ -5,7 +5,6 @@ only those axes of the scatter are kept that many images share. docs/measurement
 """
 
 import hashlib
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -16,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from packlight.metrics.intervals import upper_limit
 from packlight.networks.head_fitting import class_means, evenly
 from packlight.networks.state import State, snapshot
 
@@ -202,12 +202,7 @@ class ClassStatistics:
 
     def limit(self, rate: float) -> float:
         """The distance within which this share of the task's unseen images lie."""
-        # Of m sorted distances, a new one is below the k-th with probability k / (m + 1).
-        distances, count = self.distances.double(), len(self.distances)
-        if (place := rate * (count + 1)) <= count:
-            return float(distances.quantile(max(place - 1, 0) / max(count - 1, 1)))
-        tail = distances[count // 2 :]  # Beyond the largest, the upper half goes on exponentially.
-        return float(tail[-1] - (tail - tail[0]).mean() * math.log((count + 1) * (1 - rate)))
+        return upper_limit(self.distances, rate)
 
 
 def _secret_seed(features: Tensor, labels: Tensor) -> int:

@@ -1,89 +1,73 @@
-"""How well a task's predictions match the labels: accuracy, confusion, calibration and the mistakes."""
+"""How well a task's answers match the labels of some images."""
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 from tabulate import tabulate
 from tqdm import tqdm
 
 from packlight.data.layouts.reading import Choices
+from packlight.data.samples import Samples
 from packlight.data.unseen import read_for_scoring
 from packlight.errors import listing, require
-from packlight.images.decoding import UnreadableImageError
-from packlight.inference.intervals import Comparison, compare, interval
+from packlight.images.decoding import UnreadableImageError, open_image, scaled_pixels
 from packlight.inference.labelling import Labeller
-from packlight.inference.scores import TOP_K, Accuracy, ClassScore, OperatingPoint, operating_points, score
 from packlight.inference.task_networks import TaskNetworks
+from packlight.metrics.findings import Findings
+from packlight.metrics.intervals import Comparison
+from packlight.metrics.names import headline
+from packlight.metrics.ranking import area_under_roc
+from packlight.targets.protocol import Target, defined
 
-CALIBRATION_BINS = 15
-RANKED = 100  # The labels to ask for. A task of more classes gets no operating points.
+_MASK_SIDE = 112  # Masks and heat maps are compared at this size.
 
 
 class Mistake(NamedTuple):
-    """An image that got another class than its label. `score` is the probability of that other class."""
+    """An image whose answer is not its label. The fields are those of a `Doubt`."""
 
     path: str
     label: str
     predicted: str
     score: float
     task: str
-
-
-class Bin(NamedTuple):
-    """The images whose top score lies in one interval: their number, mean score and top-1."""
-
-    samples: int
-    score: float
-    top1: float
+    subject: str
 
 
 @dataclass(frozen=True)
 class Evaluation:
     """One task on one set of labelled images. `wrong` starts with the most confident mistake."""
 
-    accuracy: Accuracy
-    hits: dict[str, bool]  # By path, whether it got its label.
-    recall_intervals: dict[str, list[float]]  # For each class that has images.
-    calibration: list[Bin]
+    found: Findings
+    marks: dict[str, Any]  # By path, all that a comparison needs.
     wrong: list[Mistake]
     unreadable: list[str]  # A message for each file that was left out.
     tasks: dict[str, int]  # How many images went to each task, the most first.
     known: float | None  # The share of the images that count as known, if the tasks can tell.
-    operating_points: dict[str, list[OperatingPoint]]  # By class, if one task has answered.
     comparison: Comparison | None = None  # With another pack.
 
     @property
-    def ece(self) -> float:
-        """Expected calibration error: the gap between score and top-1 in each bin, weighted by its size."""
-        return sum(one.samples * abs(one.score - one.top1) for one in self.calibration) / len(self.hits)
+    def verdict(self) -> str | None:
+        """The comparison in words."""
+        return self.comparison and self.comparison.in_words(
+            "This pack", "the other", self.found.scores["metric"]
+        )
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values. An undefined precision or recall is 0, as in scikit-learn."""
-        confusion = self.accuracy.confusion
-        per_class = {
-            name: own._asdict()
-            | {
-                "precision": own.precision or 0.0,
-                "recall": own.recall or 0.0,
-                "recall_interval": self.recall_intervals.get(name),
-            }
-            for name, own in confusion.per_class().items()
+        found, points = self.found, self.found.operating_points
+        of_classes = found.confusion and {
+            "operating_points": {name: [point._asdict() for point in own] for name, own in points.items()},
+            "confusion": found.confusion.matrix().tolist(),
         }
         return {
-            **self.accuracy.to_dict(),
+            **found.scores,
             **(self.comparison._asdict() if self.comparison else {}),
-            "ece": self.ece,
-            "classes": list(confusion.classes),
-            "per_class": per_class,
-            "operating_points": {
-                name: [point._asdict() for point in points] for name, points in self.operating_points.items()
-            },
-            "confusion": confusion.matrix().tolist(),
+            **(of_classes or {}),
             "tasks": self.tasks,
             "known": self.known,
             "wrong": [dict(zip(Mistake._fields[:4], mistake, strict=False)) for mistake in self.wrong],
@@ -92,17 +76,15 @@ class Evaluation:
 
 
 class Scores(dict[str, Any]):
-    """What `evaluate --json` prints. A notebook shows it as a table of the classes."""
+    """What `evaluate --json` prints. A notebook shows the main ones, and a table of any classes."""
 
     def _repr_html_(self) -> str:
         rows = [
-            {"class": name, **{key: own[key] for key in ClassScore._fields}}
-            for name, own in self["per_class"].items()
+            {"class": name, **{key: value for key, value in own.items() if key != "recall_interval"}}
+            for name, own in self.get("per_class", {}).items()
         ]
-        table = tabulate(rows, "keys", "html", floatfmt=".1%", disable_numparse=[0])
-        low, high = self["interval"]
-        top1 = f"{self['top1']:.1%} ({low:.1%} to {high:.1%})"
-        return f"<p>Top-1 is {top1} on {self['samples']:,} images.</p>{table}"
+        table = tabulate(rows, "keys", "html", floatfmt=".1%", disable_numparse=[0]) if rows else ""
+        return f"<p>On {self['samples']:,} images: {headline(self)}.</p>{table}"
 
 
 class Evaluator:
@@ -110,102 +92,102 @@ class Evaluator:
 
     def __init__(self, labeller: Labeller, path: str, split: str | None, choices: Choices) -> None:
         self._labeller, pack = labeller, labeller.pack
-        tasks = [
-            (one.classes, one.results) for one in pack.contents.tasks if labeller.task in (None, one.name)
-        ]
-        self._classes = list(dict.fromkeys(name for classes, _ in tasks for name in classes))
-        found = read_for_scoring(Path(path), tasks, split, choices)
-        self._labels, self.split, self.notes = found.labels, found.split, found.notes
+        names = pack.tasks if labeller.task is None else [labeller.task]
+        tasks = [(labeller.targets[name], pack.task(name).results) for name in names]
+        require(
+            len(tasks) == 1 or all(target.competes for target, _ in tasks),
+            f"these tasks have no score in common. Choose one with --task: {listing(names, 50)}.",
+        )
+        classes = list(dict.fromkeys(name for target, _ in tasks for name in target.classes))
+        self._target = replace(tasks[0][0], classes=classes)
+        found = read_for_scoring(Path(path), self._target, tasks, split, choices)
+        self._samples, self.split, self.notes = found.samples(self._target), found.split, found.notes
         self._other: Evaluator | None = None
-        samples = found.samples(self._classes)
-        self._groups = dict(zip(samples.items, samples.group_numbers.tolist(), strict=True))
 
     def compare_with(self, other: "Evaluator") -> None:
         """Score another pack too, on the images that neither was trained on."""
-        both = {path: label for path, label in self._labels.items() if path in other._labels}
+        ours, theirs = self._target, other._target
+        require(
+            ours.name == theirs.name and (ours.competes or ours.classes == theirs.classes),
+            "the two tasks have different targets or labels, so their scores do not compare.",
+        )
+        both, count = set(self._samples.items) & set(other._samples.items), len(self._samples)
         require(
             both, "each of these images was trained on by one of the two packs, so none can compare them."
         )
-        if len(both) < len(self._labels):
-            left_out = len(self._labels) - len(both)
+        if left_out := count - len(both):
             self.notes = [*self.notes, f"{left_out:,} image(s) trained the other pack, and are not scored."]
-        self._labels, other._labels, self._other = both, both, other
+        self._samples, other._samples = (_among(one._samples, both) for one in (self, other))
+        self._other = other
 
-    def _compared(self, evaluation: Evaluation, other: Evaluation) -> Comparison:
-        paths = [path for path in evaluation.hits if path in other.hits]
-        require(paths, "no image could be read for both packs.")
-        return compare(
-            *(np.array([own[path] for path in paths]) for own in (evaluation.hits, other.hits, self._groups))
-        )
+    def _compared(self, evaluation: Evaluation, other: Evaluation) -> Comparison | None:
+        both = _among(self._samples, evaluation.marks.keys() & other.marks.keys())
+        require(len(both), "no image could be read for both packs.")
+        ours, theirs = (np.array([one.marks[path] for path in both.items]) for one in (evaluation, other))
+        return self._target.compare(ours, theirs, both.truth, both.group_numbers)
 
     def run(self, batch_size: int) -> Evaluation:
-        results = self._labeller.run(list(self._labels), batch_size)
-        with tqdm(results, total=len(self._labels), unit="image", leave=False, disable=None) as bar:
-            found = score_predictions(bar, self._labels, self._classes, self._groups)
-        return (
-            replace(found, comparison=self._compared(found, self._other.run(batch_size)))
-            if self._other
-            else found
-        )
+        results = self._labeller.run(list(self._samples.items), batch_size)
+        with tqdm(results, total=len(self._samples), unit="image", leave=False, disable=None) as bar:
+            found = score_predictions(bar, self._samples, self._target)
+        read = _among(self._samples, set(found.marks))
+        if masks := self._target.masks(read.items.tolist(), read.truth):
+            found.found.scores["pixel_auroc"] = self._by_pixel(masks)
+        if self._other:
+            found = replace(found, comparison=self._compared(found, self._other.run(batch_size)))
+        return found
+
+    def _by_pixel(self, masks: Mapping[str, Path | None]) -> float | None:
+        """The AUROC of the heat maps for the places that the masks mark."""
+        predictor, task, size = self._labeller.predictor, str(self._labeller.task), (_MASK_SIDE, _MASK_SIDE)
+        way, subject, heat, marked = predictor.task(task).preprocess, self._target.classes[0], [], []
+        for path, file in tqdm(masks.items(), unit="mask", leave=False, disable=None):
+            heat.append(predictor.heat_map(scaled_pixels(path, way), task, subject, size))
+            mask = (
+                np.asarray(open_image(str(file), _MASK_SIDE).convert("L"))
+                if file
+                else np.zeros(size, np.uint8)
+            )
+            marked.append(np.asarray(Image.fromarray(mask > mask.max() / 2).resize(size)))
+        return defined(area_under_roc(np.ravel(heat), np.ravel(marked))(np.ones(np.size(heat))))
 
     def scores(self, evaluation: Evaluation) -> Scores:
         return Scores(task=self._labeller.task, split=self.split, **evaluation.to_dict())
 
 
+def _among(samples: Samples, paths: set[str]) -> Samples:
+    return samples.take(np.array([item in paths for item in samples.items], bool))
+
+
 def score_predictions(
-    predictions: Iterable[dict[str, Any] | UnreadableImageError],
-    labels: Mapping[str, str],
-    classes: Sequence[str],
-    groups: Mapping[str, int],
+    predictions: Iterable[dict[str, Any] | UnreadableImageError], samples: Samples, target: Target
 ) -> Evaluation:
-    """Compare what a `Labeller` with `RANKED` gives with the label of each path, which is in a group."""
-    index = {name: number for number, name in enumerate(classes)}
-    answers, scores, wrong, unreadable, hits = [], [], [], [], {}
-    tasks, known, every_score = Counter[str](), list[bool | None](), list[list[float]]()
-    for result in predictions:
+    """Compare what a `Labeller` with `RANKED` gives for each of these images with its truth."""
+    rows, read, unreadable, tasks, known = [], [], [], [], []
+    for number, (result, truth) in enumerate(zip(predictions, samples.truth, strict=True)):
         if isinstance(result, UnreadableImageError):
             unreadable.append(str(result))
             continue
-        path, predicted, certainty = result["path"], result["label"], result["score"]
-        require(math.isfinite(certainty), f"the task's logits for {path!r} are NaN or infinite.")
-        label = labels[path]
-        in_top5 = any(guess["label"] == label for guess in result["top_k"][:TOP_K])
-        answers.append((index[label], index[predicted], in_top5))
-        tasks[result["task"]] += 1
+        require(
+            math.isfinite(target.level(result)),
+            f"the task's logits for {result['path']!r} are NaN or infinite.",
+        )
+        rows.append(np.array(target.row(result, truth), float))
+        read.append(number)
+        tasks.append(result["task"])
         known.append(result["known"])
-        scores.append(certainty)
-        hits[path] = predicted == label
-        if len(classes) <= RANKED:
-            by_label = {guess["label"]: guess["score"] for guess in result["top_k"]}
-            every_score.append([by_label.get(name, 0.0) for name in classes])
-        if predicted != label:
-            wrong.append(Mistake(path, label, predicted, certainty, result["task"]))
-    require(scores, f"none of the {len(unreadable)} image(s) could be read: {listing(unreadable, 3)}")
-    rows, together = np.array(answers), np.array([groups[path] for path in hits])
-    by_class = np.split(rows[:, 0].argsort(), np.unique(rows[:, 0], return_counts=True)[1].cumsum()[:-1])
-    columns = np.array(every_score if len(tasks) == 1 else []).T
+    require(rows, f"none of the {len(unreadable)} image(s) could be read: {listing(unreadable, 3)}")
+    scored, table = samples.take(np.array(read)), np.array(rows)
+    found = target.findings(table, scored.truth, scored.group_numbers)
+    wrong = [Mistake(scored.items[one.row], *one[1:4], tasks[one.row], one.subject) for one in found.wrong]
     return Evaluation(
-        score(rows, classes, together),
-        hits,
-        {classes[rows[own[0], 0]]: interval(rows[own, 0] == rows[own, 1], together[own]) for own in by_class},
-        calibration=calibration_bins(np.array(scores), rows[:, 0] == rows[:, 1]),
-        wrong=sorted(wrong, key=lambda mistake: -mistake.score),
-        unreadable=unreadable,
-        tasks=dict(tasks.most_common()),
-        known=None if None in known else known.count(True) / len(known),
-        operating_points={
-            classes[n]: points
-            for n, column in enumerate(columns)
-            if (points := operating_points(column, rows[:, 0] == n))
-        },
+        found if len(set(tasks)) == 1 else replace(found, operating_points={}),
+        dict(zip(scored.items, target.marks(table, scored.truth), strict=True)),
+        sorted(wrong, key=lambda mistake: -mistake.score),
+        unreadable,
+        dict(Counter(tasks).most_common()),
+        None if None in known else known.count(True) / len(known),
     )
-
-
-def calibration_bins(scores: np.ndarray, hits: np.ndarray) -> list[Bin]:
-    """Those of the equal intervals of (0, 1] that hold any top score."""
-    numbers = np.ceil(scores * CALIBRATION_BINS)
-    members = (numbers == number for number in np.unique(numbers))
-    return [Bin(int(own.sum()), float(scores[own].mean()), float(hits[own].mean())) for own in members]
 
 
 def counterpart(other: TaskNetworks, task: str | None) -> list[str]:

@@ -39,6 +39,10 @@ def export_int8(pack: TaskNetworks, task: str, path: Path, images: Sequence[str]
     If it does not answer as the float network does, raise `PacklightError` and leave `path` as it is.
     """
     require(path.suffix.lower() == ".onnx", f"--int8 writes ONNX, so end {path.name} in .onnx.")
+    require(
+        pack.task(task).as_target().competes,
+        f"--int8 checks its result by the class that wins, and {task!r} has no rival classes.",
+    )
     _spare_packs(path)
     sample = sample_images(images, pack.preprocess(task))
     small = quantised(_onnx(pack, task, _metadata(pack, task)), sample)
@@ -61,16 +65,21 @@ def _spare_packs(path: Path) -> None:
 
 
 def _metadata(pack: TaskNetworks, task: str) -> dict[str, str]:
+    described = pack.task(task).as_target().described()
     return {
         "task": task,
         "classes": json.dumps(pack.classes(task)),
         "preprocess": json.dumps(pack.preprocess(task).to_dict()),
         "seal": pack.task(task).seal,
+        **{key: own if isinstance(own, str) else json.dumps(own) for key, own in described.items()},
     }
 
 
 def _safetensors(pack: TaskNetworks, task: str, metadata: dict[str, str]) -> bytes:
     spec, network = pack.contents.spec, pack.network(task)
+    require(
+        pack.task(task).as_target().learns, f"{task!r} is more than a network's weights. Export to .onnx."
+    )
     require(
         not spec.args.get(WITHOUT_BATCHNORM),
         f"this network is {spec.name!r} without its BatchNorm, so it loads into none. Export to .onnx.",

@@ -28,7 +28,7 @@ class Labeller:
         self.predictor = pack.predictor(device)
         self._answerer, self._asking = self.predictor.answerer, asking
         self.asked: Sequence[str | None] = [*dict.fromkeys(tasks)] or [self._answerer.settled(None)]
-        self.task = self.asked[0]
+        self.task, self.targets = self.asked[0], self._answerer.targets
 
     def run(self, paths: Sequence[Item], batch_size: int) -> Iterator[dict[str, Any] | UnreadableImageError]:
         """For each path in order, a result for each task, or the reason why there are none."""
@@ -47,8 +47,8 @@ class Labeller:
                         yield from ({"path": path, **next(lines)} for _ in self.asked)
 
     def picked(self, lines: Sequence[dict[str, Any]], count: int) -> list[dict[str, Any]]:
-        """Those of one task's results whose images are most worth labelling. Each must list two labels."""
-        margins = [line["top_k"][0]["score"] - line["top_k"][1]["score"] for line in lines]
+        """Those of one task's results whose images are most worth labelling. `top_k` must be 2 or more."""
+        margins = [self.targets[line["task"]].margin(line) for line in lines]
         rows = picks(
             margins, lambda own: self.predictor.embed([lines[n]["path"] for n in own], self.task), count
         )
@@ -60,7 +60,7 @@ class Labeller:
         image = picture(path, _HEAT_SIDE, self.pack.preprocess(task))
         if (factor := _HEAT_SIDE // 2 // max(image.size)) > 1:
             image = image.resize((image.width * factor, image.height * factor))
-        heat = self.predictor.heat_overlay(path, task, line["label"], image.size)
+        heat = self.predictor.heat_overlay(path, task, self.targets[task].subject(line), image.size)
         image.paste(heat, mask=heat)
         # Images in different folders may have one name, and an image has a map for each task.
         mark = derive_seed(str(Path(path).absolute()), task) % 16**8

@@ -16,7 +16,7 @@ from packlight.files import as_given, user_path
 from packlight.images.decoding import Given
 from packlight.images.listing import images_in
 from packlight.inference.answers import Asking
-from packlight.inference.evaluation import RANKED, Evaluator, Scores, counterpart
+from packlight.inference.evaluation import Evaluator, Scores, counterpart
 from packlight.inference.export import export_int8, export_standalone, export_task
 from packlight.inference.labelling import Labeller
 from packlight.inference.predictor import Predictor
@@ -27,6 +27,7 @@ from packlight.pack import editing
 from packlight.pack.format import is_pack, read_pack, save_pack
 from packlight.pack.records import Contents
 from packlight.pack.seal import verify_seals
+from packlight.targets.classes import RANKED
 
 log = logging.getLogger(__name__)
 

@@ -82,7 +82,7 @@ class Predictor:
         images = self._standardise(sent(batch, self._device))
         if task is None:
             return self._backbone.reference(images)
-        return self._backbone.features(images, [self.task(task).name] * len(images))
+        return torch.stack(self._backbone.features(images, [self.task(task).name] * len(images)))
 
     def unadapted(self, batch: Tensor) -> Tensor:
         """Features of a float batch that have learnt no task's labels, if the pack has a base."""
@@ -95,7 +95,8 @@ class Predictor:
         """
         record, weight = self.task(task), self._head(task)["weight"]
         images = self._standardise(sent(as_batch([pixels], record.preprocess), self._device))
-        heat = self._backbone.heat(images, task, weight[record.classes.index(label)] - weight.mean(0))
+        rivals = weight.mean(0) if self.answerer.targets[task].competes else 0
+        heat = self._backbone.heat(images, task, weight[record.classes.index(label)] - rivals)
         return placed(heat[0].numpy(), record.preprocess, size)
 
     def heat_overlay(self, item: Item, task: str, label: str, size: tuple[int, int]) -> Image.Image:

@@ -88,7 +88,7 @@ class Router:
     def _together(self) -> tuple[Gaussians, list[int], Tensor]:
         """All classes, how many each task has, and the number of each one's preprocessing."""
         self.require_statistics()
-        sizes = [len(task.classes) for task in self._tasks]
+        sizes = [len(own.means) for own in self._statistics.values()]
         ways = torch.tensor([self.preprocesses.index(task.preprocess.square) for task in self._tasks])
         return (
             Gaussians.of_tasks(self._statistics.values()),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import chain
 from threading import Lock
 
 import torch
@@ -50,8 +51,12 @@ class SharedBackbone:
             tasks=[_for_gathering(task.loaded()) for task in contents.tasks],
         )
         # A pack's only task is faster with its adapter folded into the weights.
-        several = contents.base and len(contents.tasks) > 1
-        self._mixable = {task.name: task for task in self.contents.tasks if several and _goes_by_row(task)}
+        several, tasks = contents.base and len(contents.tasks) > 1, self.contents.tasks
+        self._readers = {
+            task.name: own.to(device) for task in tasks if (own := task.as_target().reader(backbone))
+        }
+        plain = (task for task in tasks if task.name not in self._readers)
+        self._mixable = {task.name: task for task in plain if several and _goes_by_row(task)}
         self._numbers = {name: number for number, name in enumerate(self._mixable)}
         self._resident: dict[str, ByRow | None] = {}
         size = sum(tensor.nbytes for tensor in self._host.values())
@@ -69,8 +74,8 @@ class SharedBackbone:
             return self._reference(images)
 
     @torch.no_grad()
-    def features(self, images: Tensor, tasks: Sequence[str]) -> Tensor:
-        """What the head of each row's task gets, N x F."""
+    def features(self, images: Tensor, tasks: Sequence[str]) -> list[Tensor]:
+        """What the head of each row's task gets."""
         with self._lock:
             mixes = not self._mixable.keys().isdisjoint(tasks) and self._can_mix(images)
             groups: dict[str | None, list[int]] = {}
@@ -83,8 +88,8 @@ class SharedBackbone:
                 for task, rows in groups.items()
                 for own in [images if len(groups) == 1 else images[sent(torch.tensor(rows), self._device)]]
             ]
-        order = torch.tensor([row for rows in groups.values() for row in rows]).argsort()
-        return torch.cat(found)[sent(order, self._device)]
+        by_row = dict(zip(chain(*groups.values()), chain(*found), strict=True))
+        return [by_row[row] for row in range(len(tasks))]
 
     @torch.no_grad()
     def unadapted(self, images: Tensor) -> Tensor:
@@ -97,6 +102,8 @@ class SharedBackbone:
     def heat(self, images: Tensor, task: str, direction: Tensor) -> Tensor:
         """Where the images move the task's features in this direction."""
         with self._lock:
+            if reader := self._readers.get(task):
+                return reader.heat(images)
             return evidence(self.network, images, lambda own: self._alone(task, own) @ direction)
 
     def _last(self, images: Tensor) -> Tensor:
@@ -104,6 +111,8 @@ class SharedBackbone:
 
     def _alone(self, task: str | None, images: Tensor) -> Tensor:
         forget(self._caching)
+        if task in self._readers:  # Such a task runs on the base as it is.
+            return self._readers[task](images)
         return Pool()(call_with(self.network, self._places, self._changed_by(task), images))
 
     def _mixed(self, tasks: Sequence[TaskRecord], images: Tensor) -> Tensor:

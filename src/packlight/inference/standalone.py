@@ -20,6 +20,7 @@ class Standalone(nn.Module):
         super().__init__()
         self.network, self._way = pack.network(task).float(), pack.preprocess(task)
         require_kernel(self._way)
+        self._scores = pack.task(task).as_target().scores
         statistics = statistics_of(pack.task(task).loaded())
         self.outputs = ["scores", "distance"] if statistics else ["scores"]
         self._temperature = float(statistics.temperature) if statistics else 1.0
@@ -36,7 +37,7 @@ class Standalone(nn.Module):
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         own = resampled(image, self._way)
-        scores = (self.network(own)[0] / self._temperature).softmax(0)
+        scores = self._scores(self.network(own)[0] / self._temperature)
         if len(self.outputs) == 1:
             return (scores,)
         square = resampled(image, self._way.square) if self._way.shape else own

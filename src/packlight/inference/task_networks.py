@@ -88,11 +88,18 @@ class TaskNetworks:
         head = nn.utils.skip_init(nn.Linear, weight.shape[1], weight.shape[0], dtype=weight.dtype)
         assign(head, task.head)
         standardise = Standardise(task.preprocess.mean, task.preprocess.std).to(weight.dtype)
-        return classifier(standardise, backbone, head).eval()
+        return classifier(standardise, task.as_target().reader(backbone) or backbone, head).eval()
 
     def switcher(self) -> TaskSwitcher:
         """One network for all tasks, like `network(name)` after `.select(name)`. It starts on the last."""
-        return TaskSwitcher(self.network(self.tasks[-1]), self.contents.loaded())
+        contents = self.contents.loaded()
+        fitted = [task.name for task in contents.tasks if not task.as_target().learns]
+        require(
+            not fitted,
+            f"a switcher only rewrites weights, and {listing(fitted)} needs more. Use `predictor`, or the "
+            "pack `without` that task.",
+        )
+        return TaskSwitcher(self.network(self.tasks[-1]), contents)
 
     def predictor(self, device: Device = "cpu") -> Predictor:
         """Runs batches in which every row may belong to another task. Many threads may share it."""

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from packlight.data.batches import Batch
+from packlight.errors import require
 from packlight.methods.fine_tune import FineTune
 from packlight.networks.classifier import as_floats
 from packlight.networks.lopsided import class_loss
+from packlight.targets import Target
 from packlight.training.schedule import Phase
 from packlight.training.sequence_settings import SequenceSettings
 from packlight.training.settings import Context
@@ -19,6 +21,12 @@ class JointTraining(FineTune):
 
     def resolve(self, context: Context) -> SequenceSettings:
         return replace(super().resolve(context), one_shape=True)
+
+    def check_target(self, task: str, target: Target) -> None:
+        require(
+            target.competes,
+            f"JointTraining mixes classes in a batch, and the target of {task!r} is {target.name}.",
+        )
 
     def plan(self) -> list[Phase]:
         return [replace(super().plan()[-1], task="all tasks", together=tuple(self.tasks))]

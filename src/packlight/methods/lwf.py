@@ -13,6 +13,7 @@ from packlight.distill.losses import kd_loss
 from packlight.errors import require
 from packlight.methods.fine_tune import FineTune
 from packlight.networks.classifier import Pool
+from packlight.targets import Target
 from packlight.training.multihead import Multihead
 from packlight.training.part import AddedLoss, Part, Step
 from packlight.training.recipe import IN_PASSES
@@ -56,6 +57,12 @@ class LwF(FineTune):
     def resolve(self, context: Context) -> LwFSettings:
         own = self.arguments.picked("temperature", "old_weight", "head_epochs")
         return LwFSettings(**vars(super().resolve(context)), **own)
+
+    def check_target(self, task: str, target: Target) -> None:
+        require(
+            target.competes,
+            f"LwF distils a softmax over classes, and the target of {task!r} is {target.name}.",
+        )
 
     def plan(self) -> list[Phase]:
         first, *later = super().plan()

@@ -1,9 +1,11 @@
 """Tasks on a base: each learns an adapter over pretrained weights, and depends on no other task."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from lightning.pytorch import Callback
 
+from packlight.data.datamodule import TaskInfo
 from packlight.methods.sequence import SequenceModule
 from packlight.pack.ledger import Ledger
 from packlight.training import journal
@@ -16,10 +18,15 @@ from packlight.training.sequence_settings import PackNetSettings
 SHARING = "Its weights are a base that the tasks share"
 
 
-def plan(settings: PackNetSettings) -> list[Phase]:
+def plan(settings: PackNetSettings, tasks: Mapping[str, TaskInfo]) -> list[Phase]:
     """One phase a task, whose optimiser has only the head."""
     lr_scale = FITTED_HEAD_SCALE if settings.fit_heads else PRETRAINED_SCALE
-    return [replace(settings.whole_phase(task, lr_scale), group="head") for task in settings.tasks]
+    return [
+        replace(settings.whole_phase(name, lr_scale), group="head")
+        if task.as_target().learns
+        else Phase(name, "fit", 1, 0.0, epoch_steps=1, whole_passes=False, group="head")
+        for name, task in tasks.items()
+    ]
 
 
 def prepare(module: SequenceModule, ledger: Ledger, tasks_in_pack: int) -> None:
@@ -38,7 +45,12 @@ def callbacks(module: SequenceModule) -> list[Callback]:
     if "lowrank" in module.adapters and "lowrank" in module.run_plan.probed:
         own.append(
             CollapseGuard(
-                module.adapters["lowrank"], progress, module.record, module.network, module.changed_by
+                module.adapters["lowrank"],
+                progress,
+                module.record,
+                module.network,
+                module.target,
+                module.changed_by,
             )
         )
     return own

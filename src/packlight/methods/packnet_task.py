@@ -22,6 +22,7 @@ from packlight.packnet.criteria import ACTIVATION, MAGNITUDE, own_criterion
 from packlight.packnet.ownership import other_parameters, prunable_weights
 from packlight.results.settings import PRUNING
 from packlight.seeds import seeded, seeded_everywhere
+from packlight.targets import Target
 from packlight.training.adapter_choice import default_rank
 from packlight.training.callbacks.describing import ScoresWithoutTask
 from packlight.training.callbacks.packing import NormFreezing, Ownership
@@ -33,6 +34,9 @@ from packlight.training.scoring import Network
 from packlight.training.sequence_settings import PackNetSettings, resolve_packnet
 from packlight.training.settings import Context
 from packlight.training.teacher import SELF
+
+_OF_STEPS = ["epochs", "steps", "patience", "lr", "optimizer", "optimizer_args", "schedule", "overrides"]
+_OF_STEPS += ["label_smoothing", "clip_norm", "adapter", "masks", "norm_lr"]
 
 
 class PackNetTask(SequenceModule):
@@ -47,13 +51,25 @@ class PackNetTask(SequenceModule):
             return with_pretrained_task(given, context)
         return resolve_packnet(given, self.open_origin(given.pack, context, given.update or ()), context)
 
+    def check_target(self, task: str, target: Target) -> None:
+        require(
+            target.learns or task not in self.settings.teachers,
+            f"task {task!r} trains nothing, so no teacher can teach it. Give each teacher its `task`.",
+        )
+        if not self.settings.base:
+            super().check_target(task, target)
+
     def plan(self) -> list[Phase]:
         require(
             prunable_weights(self.backbone),
             f"backbone {self.spec.name!r} has no convolution or linear layer to prune.",
         )
         free = [weight.numel() for weight in prunable_weights(self.backbone, self.multihead.frozen).values()]
-        return on_base.plan(self.settings) if self.settings.base else shared_out.plan(self.settings, free)
+        return (
+            on_base.plan(self.settings, self.tasks)
+            if self.settings.base
+            else shared_out.plan(self.settings, free)
+        )
 
     def complete_plan(self, plan: Plan, stored: Plan | None) -> Plan:
         settings, plan = self.settings, super().complete_plan(plan, stored)
@@ -66,7 +82,7 @@ class PackNetTask(SequenceModule):
             teacher = None
             if entry := settings.teachers.get(name):
                 with naming(f"the teacher of task {name!r}"):
-                    knows_classes = entry.knows(task.classes, name, stored.tasks[name] if stored else None)
+                    knows_classes = entry.knows(task, name, stored.tasks[name] if stored else None)
                 teacher = entry.planned(settings.defaults, knows_classes, last[name].optimizer, self.backbone)
             own: dict[str, Any] = {
                 "adapter": adapter,
@@ -74,9 +90,11 @@ class PackNetTask(SequenceModule):
                 "shares_norm": settings.shares_norm(name),
                 "teacher": teacher,
             }
-            tasks[name] = replace(task, **own)
+            tasks[name] = replace(task, **own) if task.as_target().learns else task
         phases = [
-            settings.with_adam_rates(
+            phase
+            if phase.name == "fit"
+            else settings.with_adam_rates(
                 phase,
                 gains=None if settings.shares_norm(phase.task) else settings.gains_rate(phase),
                 **phase.adam_rates,
@@ -104,7 +122,9 @@ class PackNetTask(SequenceModule):
         return self.settings.adapter != "gains" and self.settings.inherits(task)
 
     def further_adapters(self, weights: State) -> dict[str, Adapter]:
-        task = next(iter(self.run_plan.tasks.values()))  # The tasks of a run have one kind.
+        task = max(
+            self.run_plan.tasks.values(), key=lambda task: task.adapter != "none"
+        )  # They have one kind.
         weights = {key: weight for key, weight in weights.items() if key not in self.left_alone}
         if task.adapter == "lowrank" and task.rank:
             return {"lowrank": LowRank(weights, task.rank)}
@@ -188,6 +208,8 @@ class PackNetTask(SequenceModule):
             unused["mask_lr"] = "no task learns a mask"
         if "lowrank" not in trained:
             unused |= dict.fromkeys(("rank", "lowrank_lr"), "no task learns low-rank factors")
+        if all(phase.name == "fit" for phase in plan.phases):
+            unused |= dict.fromkeys(_OF_STEPS, "no task takes a gradient step")
         if all(task.shares_norm for task in plan.tasks.values()):
             unused["norm_lr"] = "under norm: frozen no task trains gains or biases"
         return unused
@@ -200,6 +222,8 @@ class PackNetTask(SequenceModule):
         return not gradual or done > 0.5
 
     def trainable(self, phase: Phase) -> list[nn.Parameter]:
+        if phase.name == "fit":
+            return [*self.head(phase.task).parameters()]
         frozen = {
             id(one) for adapter in self.adapters.values() for one in adapter.leaves_alone(self.backbone)
         }
@@ -220,6 +244,13 @@ class PackNetTask(SequenceModule):
             return super().network(task)
         # This run has built the same backbone already, so importing it needs no further permission.
         return Pack(self.ledger.contents(), allow_import=True).network(task).to(self.device)
+
+    def target(self, task: str) -> Target:
+        live = super().target(task)
+        if live.competes or not self.progress.has_finished(task):
+            return live
+        sealed = (one.as_target().stored for one in self.ledger.tasks if one.name == task)
+        return replace(live, stored=next(sealed, live.stored))
 
     def unsealed(self, task: str) -> Contents:
         return self.ledger.recorded(self.packed_task(task))
@@ -245,7 +276,8 @@ class PackNetTask(SequenceModule):
     def recorded_settings(self, task: str) -> dict[str, Any]:
         plan, own = self.run_plan, self.run_plan.tasks[task]
         recorded = {**super().recorded_settings(task), "norm": plan.norm, "masks": own.adapter == "mask"}
-        adapter = {"adapter": "gains" if own.adapter == "none" else own.adapter} if plan.base else {}
+        is_bare = own.adapter == "none" and own.as_target().learns
+        adapter = {"adapter": "gains" if is_bare else own.adapter} if plan.base else {}
         return recorded | adapter | ({"rank": own.rank} if own.rank else {})
 
     def identity(self) -> dict[str, Any]:

@@ -17,9 +17,9 @@ from packlight.files import user_path
 from packlight.images.decoding import Item
 from packlight.images.listing import images_in
 from packlight.inference.amending import batches_of
-from packlight.inference.intervals import interval
 from packlight.inference.pack import Pack
-from packlight.inference.scores import main_score
+from packlight.metrics.accuracy import main_score
+from packlight.metrics.intervals import interval
 from packlight.networks.backbones import build_backbone
 from packlight.networks.classifier import Standardise, classifier
 from packlight.networks.published_head import published_classes, published_head

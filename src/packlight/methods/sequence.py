@@ -22,7 +22,7 @@ from packlight.networks.state import State, assign
 from packlight.norm import freeze_statistics
 from packlight.packnet.ownership import prunable_weights
 from packlight.training.adapter_choice import AdapterName
-from packlight.training.callbacks.adapting import HeadFitting, HeadRefitting, RateProbe
+from packlight.training.callbacks.rate_probe import RateProbe
 from packlight.training.defaults import ADAM_RATES
 from packlight.training.distillation import DistillationSettings
 from packlight.training.module import TaskModule
@@ -169,7 +169,9 @@ class SequenceModule(TaskModule):
         # A random backbone has no running statistics yet, so training would see features of another scale.
         unfitted = {settings.comes_trained, *(self.start_at_random(plan) if settings.from_scratch else ())}
         tasks = {
-            name: replace(task, fits_head=settings.fit_heads and name not in unfitted)
+            name: replace(
+                task, fits_head=settings.fit_heads and name not in unfitted and task.as_target().learns
+            )
             for name, task in plan.tasks.items()
         }
         return replace(
@@ -194,6 +196,7 @@ class SequenceModule(TaskModule):
             freeze_statistics(self.backbone)
         first, task = next(iter(self.tasks.items()))
         if settings.keeps_published_head and training:
+            require(task.as_target().competes, f"pretrained_head gives classes, and {first!r} has none.")
             head = published_head(self.spec, self.preprocess.size, self.features, task.classes)
             assign(self.head(first), head)
         if settings.origin:
@@ -217,7 +220,9 @@ class SequenceModule(TaskModule):
         check_fits(self.backbone, pack.contents)
         assign(self.backbone, pack.contents.seen_by(last))
         if last == self.settings.comes_trained:
-            assign(self.head(last), pack.task(last).head)
+            target = pack.task(last).target
+            require(self.tasks[last].target == target, f"the target of {last!r} in the pack is {target}.")
+            assign(self.head(last), self.tasks[last].as_target().unpacked(pack.task(last).head))
 
     def running_backbone(self) -> nn.Module:
         acting = [adapter for adapter in self.adapters.values() if list(adapter.parameters())]
@@ -226,15 +231,8 @@ class SequenceModule(TaskModule):
     def method_callbacks(self) -> list[Callback]:
         # A subclass puts its own first, because they put the backbone into the state that a task starts from.
         plan = self.run_plan
-        probe = (
-            [RateProbe(self.multihead, self.progress, self.record, plan.probe_step, self.left_alone.values())]
-            if plan.probe_step
-            else []
-        )
-        fitted = (self.multihead, self.progress, plan.tasks)
-        refits = plan.base and self.spec.stages
-        fitting = HeadRefitting(*fitted, self.running_backbone()) if refits else HeadFitting(*fitted)
-        return [fitting, *probe]
+        watched = (self.multihead, self.progress, self.record)
+        return [RateProbe(*watched, plan.probe_step, self.left_alone.values())] if plan.probe_step else []
 
     def unused_settings(self) -> dict[str, str]:
         unused, settings = super().unused_settings(), self.settings

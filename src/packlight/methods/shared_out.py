@@ -106,7 +106,7 @@ def callbacks(module: SequenceModule, ledger: Ledger) -> list[Callback]:
         pruned={phase.task for phase in plan.phases if phase.prune},
         steps=plan.prune_steps or 1,
         budget=plan.accuracy_budget,
-        top1=module.scorer.top1,
+        merit=module.scorer.merit,
         recalibrate=module.recalibration.recalibrate,
         criterion=plan.prune_by or MAGNITUDE,
         passes=passes,

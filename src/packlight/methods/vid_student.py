@@ -107,7 +107,7 @@ class VIDStudent(Classifier):
 
     def complete_plan(self, plan: Plan, stored: Plan | None) -> Plan:
         ((name, task),), entry = plan.tasks.items(), self.settings.distillation
-        knows_classes = entry.knows(task.classes, None, stored.tasks[name] if stored else None)
+        knows_classes = entry.knows(task, None, stored.tasks[name] if stored else None)
         teacher = entry.planned(
             self.settings.defaults, knows_classes, plan.phases[0].optimizer, self.backbone
         )

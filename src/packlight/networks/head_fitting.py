@@ -1,6 +1,7 @@
 """A linear head fitted to fixed features, so that training starts from a network that already classifies."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -57,25 +58,32 @@ def fit_head(features: Tensor, labels: Tensor, classes: int, evened: bool = Fals
     return {key: tensor.float().to(features.device) for key, tensor in head.items()}
 
 
-@torch.enable_grad()
 def _regression(features: Tensor, labels: Tensor, classes: int, before: Tensor | None = None) -> State:
-    """Fit a logistic regression with an L2 penalty.
+    """Fit a logistic regression. `before` has the logits of further classes, which come first and stay."""
+
+    def loss(logits: Tensor) -> Tensor:
+        return F.cross_entropy(logits if before is None else torch.cat([before, logits], 1), labels)
+
+    return fit_linear(features, classes, loss)
+
+
+@torch.enable_grad()
+def fit_linear(features: Tensor, outputs: int, mean_loss: Callable[[Tensor], Tensor]) -> State:
+    """Fit a linear layer to any loss of its outputs, with an L2 penalty.
 
     It is solved on centred features of one mean length, so the penalty suits any backbone's scale and width.
-    `before` has the logits of further classes, which come first and are not fitted.
     """
     features = features.float()
     centre = features.mean(0)
     scale = ((features - centre).square().sum(1).mean() / 512).sqrt().clamp(min=1e-6)
     inputs = (features - centre) / scale
-    weight, bias = (inputs.new_zeros(shape).requires_grad_() for shape in ((classes, len(centre)), classes))
+    weight, bias = (inputs.new_zeros(shape).requires_grad_() for shape in ((outputs, len(centre)), outputs))
     solver = torch.optim.LBFGS([weight, bias], max_iter=_STEPS, line_search_fn="strong_wolfe")
 
     def objective() -> Tensor:
         solver.zero_grad()
-        logits = F.linear(inputs, weight, bias)
-        loss = F.cross_entropy(logits if before is None else torch.cat([before, logits], 1), labels)
-        loss = loss + PENALTY / (2 * len(labels)) * weight.square().sum()
+        loss = mean_loss(F.linear(inputs, weight, bias))
+        loss = loss + PENALTY / (2 * len(features)) * weight.square().sum()
         loss.backward()
         return loss.detach()
 

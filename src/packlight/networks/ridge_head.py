@@ -28,22 +28,20 @@ class Calibration(NamedTuple):
     ridge: float = RIDGES[0]
 
 
-class Ridge:
-    """A regression from N x F features to one-hot labels. If it is `evened`, all classes weigh the same."""
+class Regression:
+    """A ridge regression from N x F features to N x K targets. Its ridges are like `RIDGES`."""
 
     def __init__(
-        self, features: Tensor, labels: Tensor, classes: int, evened: bool, groups: Tensor | None = None
+        self, features: Tensor, targets: Tensor, groups: Tensor | None = None, weights: Tensor | None = None
     ) -> None:
         self._groups = groups
-        features, self._labels, self._evened = features.cpu().double(), labels.cpu(), evened
-        self._counts = self._labels.bincount(minlength=classes).double()
-        weights = 1 / self._counts[self._labels] if evened else features.new_ones(len(labels))
+        features, targets = features.cpu().double(), targets.cpu().double()
+        weights = features.new_ones(len(features)) if weights is None else weights
         self._weights = (weights / weights.mean())[:, None]
         self._centre, self._spreads = (self._weights * features).mean(0), spreads(features)
         self._points = self._weights.sqrt() * (features - self._centre) / self._spreads
-        targets = F.one_hot(self._labels, classes).double()
-        self._shares = (self._weights * targets).mean(0)
-        self._targets = targets - self._shares
+        self._means = (self._weights * targets).mean(0)
+        self._targets = targets - self._means
         self._length = (features / self._spreads).var(0, correction=0).sum().clamp(min=1e-12)
         # The points along their principal axes, from the smaller of their two Gram matrices.
         is_wide = features.shape[1] > len(features)
@@ -59,16 +57,32 @@ class Ridge:
         missed = targets - factor @ (factor.T @ targets)
         return missed, torch.cat([factor, (self._weights / len(factor)).sqrt()], 1)
 
-    def head(self, calibration: Calibration) -> State:
-        slopes = self._fit(calibration.ridge)[0].T @ self._points / (calibration.ridge * self._length)
-        weight = calibration.scale * slopes / self._spreads
-        bias = calibration.scale * self._shares + torch.tensor(calibration.shifts) - weight @ self._centre
-        return {"weight": weight.float().contiguous(), "bias": (bias - bias.mean()).float()}
+    def layer(self, ridge: float, scale: float = 1.0, shifts: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
+        """The weight and bias that give `scale` times its outputs, plus `shifts`."""
+        slopes = self._fit(ridge)[0].T @ self._points / (ridge * self._length)
+        weight = scale * slopes / self._spreads
+        return weight, scale * self._means + shifts - weight @ self._centre
 
     def left_out(self, ridge: float = RIDGES[0]) -> Tensor:
         """The outputs for each image, had the regression not seen it or its group."""
         missed = missed_when_left_out(*self._fit(ridge), self._groups) / self._weights.sqrt()
-        return self._shares + self._targets - missed
+        return self._means + self._targets - missed
+
+
+class Ridge(Regression):
+    """A regression to one-hot labels. If it is `evened`, all classes weigh the same."""
+
+    def __init__(
+        self, features: Tensor, labels: Tensor, classes: int, evened: bool, groups: Tensor | None = None
+    ) -> None:
+        self._labels, self._evened = labels.cpu(), evened
+        self._counts = self._labels.bincount(minlength=classes).double()
+        weights = 1 / self._counts[self._labels] if evened else None
+        super().__init__(features, F.one_hot(self._labels, classes), groups, weights)
+
+    def head(self, calibration: Calibration) -> State:
+        weight, bias = self.layer(calibration.ridge, calibration.scale, torch.tensor(calibration.shifts))
+        return {"weight": weight.float().contiguous(), "bias": (bias - bias.mean()).float()}
 
     def best_ridge(self) -> float:
         """The largest of those with which most left-out images are right."""

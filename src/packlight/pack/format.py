@@ -21,8 +21,9 @@ from packlight.pack.seal import verify_base, verify_chain
 from packlight.pack.stored import HEAD, Source, Span, StoredTask, encoded
 from packlight.packnet.bits import from_bit_planes, to_bit_planes
 from packlight.packnet.ownership import FREE, MAX_TASKS, total_by_owner, uniform_owners
+from packlight.targets import TARGETS, USUAL
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 MAX_HEADER_BYTES = 64 << 20
 _MALFORMED = (LookupError, ValueError, TypeError, AttributeError, RuntimeError)
 # The names that safetensors gives to dtypes.
@@ -207,10 +208,11 @@ def _stored_tasks(
     tasks = list[TaskRecord]()
     for number, entry in enumerate(entries, start=1):
         unknown = [part for part in entry["parts"] if part != HEAD and part not in PARTS]
+        unknown += {entry.get("target", USUAL)} - TARGETS.keys()
         require(
             not unknown,
-            f"task {entry['name']!r} in {source.path} has the part {listing(unknown)}, which this packlight "
-            "does not know. Upgrade packlight.",
+            f"task {entry['name']!r} in {source.path} has the part or target {listing(unknown)}, which this "
+            "packlight does not know. Upgrade packlight.",
         )
         own = {part: spans[f"task{number}/{part}"] for part in entry["parts"]}
         tasks.append(StoredTask(entry, source, own, base_seal))

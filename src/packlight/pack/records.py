@@ -13,9 +13,11 @@ from packlight.networks.backbones import BackboneSpec
 from packlight.networks.classifier import Preprocess
 from packlight.networks.state import State
 from packlight.packnet.ownership import FREE
+from packlight.targets import TARGETS, USUAL, Target
 
 STATISTICS = "statistics"  # The part that finds a task and calibrates its scores. No logit depends on it.
-PARTS = {**{part: kind.sealed_as for part, kind in ADAPTERS.items()}, STATISTICS: STATISTICS}
+FITTED = "fitted"  # The part that its target stores.
+PARTS = {**{part: kind.sealed_as for part, kind in ADAPTERS.items()}, STATISTICS: STATISTICS, FITTED: FITTED}
 
 
 @dataclass
@@ -26,10 +28,14 @@ class TaskRecord:
     classes: list[str]
     preprocess: Preprocess
     head: State
-    parts: dict[str, State] = field(default_factory=dict)  # By `Adapter.part`, and `STATISTICS`.
+    parts: dict[str, State] = field(default_factory=dict)  # By `Adapter.part`, `STATISTICS` and `FITTED`.
     seal: str = ""
     results: dict[str, Any] = field(default_factory=dict)
     resealed: str = ""  # For a task on a base from format 2: what checks it now. Its `seal` stays its name.
+    target: str = USUAL
+
+    def as_target(self) -> Target:
+        return TARGETS[self.target](self.classes, {} if self.target == USUAL else self.parts.get(FITTED, {}))
 
     def loaded(self) -> "TaskRecord":
         """The record with its tensors in memory."""
@@ -61,7 +67,8 @@ class TaskRecord:
 
     def description(self) -> dict[str, Any]:
         """What gives the logits their meaning."""
-        return {"name": self.name, "classes": self.classes, "preprocess": self.preprocess.to_dict()}
+        target = {} if self.target == USUAL else {"target": self.target}
+        return {"name": self.name, "classes": self.classes, "preprocess": self.preprocess.to_dict(), **target}
 
     def entry(self) -> dict[str, Any]:
         """All but its tensors."""
@@ -78,7 +85,8 @@ class TaskRecord:
         parts = {part: fields[name] for part, name in PARTS.items() if name in fields}
         preprocess = Preprocess.from_dict(fields["preprocess"])
         plain = {key: fields[key] for key in ("name", "classes", "head", "seal", "results")}
-        return cls(**plain, preprocess=preprocess, parts=parts, resealed=fields.get("resealed", ""))
+        plain |= {key: fields[key] for key in ("resealed", "target") if key in fields}
+        return cls(**plain, preprocess=preprocess, parts=parts)
 
 
 @dataclass

@@ -20,6 +20,7 @@ from packlight.networks.classifier import Preprocess
 from packlight.networks.state import State
 from packlight.pack.records import TaskRecord
 from packlight.pack.seal import verify_on_base
+from packlight.targets import USUAL
 
 HEAD = "head"  # The part that every task has.
 Span = tuple[int, int]  # Where bytes start in a file, and how many they are.
@@ -74,6 +75,7 @@ class StoredTask(TaskRecord):
         self.name, self.classes, self.results = entry["name"], entry["classes"], entry["results"]
         self.preprocess = Preprocess.from_dict(entry["preprocess"])
         self.seal, self.resealed = entry["seal"], entry.get("resealed", "")
+        self.target = entry.get("target", USUAL)
         self._source, self.spans, self._base_seal = source, spans, base_seal
 
     @property
@@ -99,7 +101,7 @@ class StoredTask(TaskRecord):
             content = {part: self._source.read(span) for part, span in self.spans.items()}
             parts = {part: load(own) for part, own in content.items()}
             fields = (self.name, self.classes, self.preprocess, parts.pop(HEAD), parts)
-            record = TaskRecord(*fields, self.seal, self.results, self.resealed)
+            record = TaskRecord(*fields, self.seal, self.results, self.resealed, self.target)
             if self._base_seal:
                 verify_on_base(record, self._base_seal)
         except OSError as error:

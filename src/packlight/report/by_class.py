@@ -1,10 +1,11 @@
 """A confusion matrix as tables, the same for an evaluation and for a task of a run."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import pandas as pd
 
-from packlight.inference.scores import ClassScore, Confusion, OperatingPoint
+from packlight.metrics.accuracy import ClassScore, Confusion, OperatingPoint
 
 
 def scores_table(confusion: Confusion, intervals: Mapping[str, list[float]] | None = None) -> pd.DataFrame:
@@ -14,6 +15,14 @@ def scores_table(confusion: Confusion, intervals: Mapping[str, list[float]] | No
     if intervals:
         table.insert(2, "recall_interval", pd.Series([*map(intervals.get, scores)], table.index, object))
     return table.astype({"precision": float, "recall": float}).sort_values("recall", kind="stable")
+
+
+def labels_table(scores: Mapping[str, Any]) -> pd.DataFrame:
+    """A row for each label of a task that has several an image, the lowest F1 first."""
+    rows, columns = scores.get("per_class", {}), ["precision", "recall", "f1", "ap", "samples", "predictions"]
+    return (
+        pd.DataFrame([*rows.values()], [*rows], columns).rename_axis("label").sort_values("f1", kind="stable")
+    )
 
 
 def thresholds_table(points: Sequence[OperatingPoint]) -> pd.DataFrame:

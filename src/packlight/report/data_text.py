@@ -4,6 +4,7 @@ from typing import Any
 
 from packlight.errors import listing
 from packlight.report.text import printable
+from packlight.targets import USUAL
 
 _MOST_TASKS = 20
 
@@ -18,7 +19,12 @@ def as_text(tasks: dict[str, dict[str, Any]], most: int | None = _MOST_TASKS) ->
             counts = ", ".join(f"{count:,} {split}" for split, count in task["counts"].items() if count)
             lines += [
                 f"{name}: {task['layout']}",
-                f"  {len(task['classes']):,} classes: {listing(task['classes'])}",
+                *([] if task["target"] == USUAL else [f"  target: {task['target']}"]),
+                *(
+                    [f"  {len(task['classes']):,} classes: {listing(task['classes'])}"]
+                    if task["per_class"]
+                    else []
+                ),
                 f"  images: {counts}",
                 *(f"  note: {note}" for note in notes),
             ]

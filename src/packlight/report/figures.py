@@ -12,7 +12,7 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from packlight.inference.scores import Confusion
+from packlight.metrics.accuracy import Confusion
 from packlight.report import tables
 from packlight.report.runs import Run, by_label
 from packlight.report.text import printable
@@ -71,7 +71,7 @@ def history_figure(run: Run) -> Figure:
 
 def pruning_figure(run: Run) -> Figure:
     """Each task's top-1 before pruning, after pruning and, with its 95% interval, after retraining."""
-    tasks = {name: task for name, task in run.tasks.items() if "after_pruning" in task}
+    tasks = {name: task for name, task in run.tasks.items() if {"after_pruning", "top1"} <= task.keys()}
     values = 100 * np.array([[task[moment] for moment in tables.MOMENTS] for task in tasks.values()])
     figure, (axes,) = _panels(1, 9, 3.6)
     places = np.arange(len(tasks))[:, None] + [-0.25, 0, 0.25]
@@ -184,6 +184,16 @@ def calibration_figure(bins: Sequence[tuple[int, float, float]]) -> Figure:
     for count, x, y in zip(samples, 100 * scores, 100 * top1, strict=True):
         axes.annotate(f"{count:,.0f}", (x, y), (0, 6), textcoords="offset points", ha="center", fontsize=8)
     axes.set(xlabel="mean score (%), with the number of images in each bin", ylabel=_TOP1)
+    return figure
+
+
+def values_figure(points: Sequence[Sequence[float]]) -> Figure:
+    """Each image's predicted number against its true one."""
+    figure, (axes,) = _panels(1, 5, 5)
+    true, predicted = np.array(points).T
+    axes.axline((true[0], true[0]), slope=1, color="0.75", linestyle="--")
+    axes.plot(true, predicted, ".", alpha=0.5)
+    axes.set(xlabel="true", ylabel="predicted")
     return figure
 
 

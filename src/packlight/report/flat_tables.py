@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from packlight.inference.scores import ClassScore, recorded_confusions
+from packlight.metrics.accuracy import ClassScore, recorded_confusions
+from packlight.metrics.names import TOP1, main_metric
 from packlight.results.record import LARGEST_MATRIX
 
 _MOST_CELLS = 10_000  # The rows of a table that W&B keeps with a run.
@@ -21,7 +22,21 @@ def flat_tables(results: dict[str, Any]) -> dict[str, Table]:
         for name, task in results["tasks"].items()
         if "top1_without_task" in task
     ]
+    tasks = [(name, task) for name, task in results["tasks"].items() if main_metric(task) != TOP1]
+    by_label = ["precision", "recall", "f1", "ap", "samples", "predictions"]
+    labels = [
+        [name, key, *map(own.get, by_label)]
+        for name, task in tasks
+        for key, own in task.get("per_class", {}).items()
+    ]
+    points = [[name, *point] for name, task in tasks for point in task.get("points", ())]
     tables = {
+        "scores": (
+            ["task", "metric", "score"],
+            [[name, task["metric"], task["score"]] for name, task in tasks],
+        ),
+        "per_label": (["task", "label", *by_label], labels[:_MOST_CELLS]),
+        "numbers": (["task", "true", "predicted"], points[:_MOST_CELLS]),
         "accuracy": _accuracy(results["accuracy_matrix"]),
         "per_class": (["task", "class", *ClassScore._fields], scores),
         "confusion": (["task", "label", "predicted", "samples"], largest),

@@ -37,12 +37,15 @@ def card(path: str, entry: Any = None, heat: Heat | None = None) -> Card:
         return Card(entry, None)
 
 
-def shelves(entries: Sequence[Any], heat: Heat | None = None) -> dict[str, Shelf]:
-    """By `label`, the class with the most entries first. Classes take turns for the pictures, in order."""
-    by_class: dict[str, list[Any]] = {}
+def shelves(entries: Sequence[Any], heat: Heat | None = None, together: bool = False) -> dict[Any, Shelf]:
+    """By `label`, the class with the most entries first. Classes take turns for the pictures, in order.
+
+    Labels that are numbers go `together`, under None.
+    """
+    by_class: dict[Any, list[Any]] = {}
     turns = []
     for entry in entries:
-        turns.append(len(own := by_class.setdefault(entry.label, [])))
+        turns.append(len(own := by_class.setdefault(None if together else entry.label, [])))
         own.append(entry)
     shown = {entries[row] for row in sorted(range(len(entries)), key=turns.__getitem__)[:MOST_PICTURES]}
     return {

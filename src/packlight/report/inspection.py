@@ -4,6 +4,7 @@ from typing import Any
 
 from packlight.errors import listing
 from packlight.inference.pack import Pack
+from packlight.metrics.names import TOP1, headline, main_metric
 from packlight.networks.state import State
 from packlight.packnet.ownership import count_by_owner
 from packlight.report.text import printable, table
@@ -21,6 +22,7 @@ def describe(pack: Pack, stored_bytes: int) -> dict[str, Any]:
         task.name: {
             **({"adapter": task.adapter} if contents.base else {}),
             **task.results,
+            "target": task.target,
             "classes": task.classes,
             "preprocess": task.preprocess.to_dict(),
             "weights_owned": sum(counts[number] for counts in layers.values()),
@@ -56,6 +58,9 @@ def as_text(found: dict[str, Any]) -> str:
     on_base, masks = "base" in weights, any(task["weights_masked"] for task in tasks.values())
     rest, said, counted = ("base", "a shared base", "masked") if on_base else ("free", "free", "owned")
     columns = {"top1": "top-1", "interval": "95% interval", "top5": "top-5"}
+    if others := {name: task for name, task in tasks.items() if main_metric(task) != TOP1}:
+        tasks = tasks | {name: task | {"interval": None} for name, task in others.items()}
+        columns = {"target": "target"} | (columns if len(others) < len(tasks) else {})
     columns |= {"adapter": "adapter", "own_bytes": "bytes"} if on_base else {"weights_owned": "weights owned"}
     columns |= {"weights_masked": "weights masked"} if masks else {}
     by_task = table(
@@ -77,6 +82,9 @@ def as_text(found: dict[str, Any]) -> str:
     )
     name = printable(found["backbone"]["name"])
     opening = f"{name} with {len(tasks)} task(s). Every seal holds.\n\n{by_task}\n\n"
+    opening += "".join(
+        f"{printable(name)}: {headline(task)}\n" for name, task in others.items()
+    ) + "\n" * bool(others)
     if found.get("lacks_base"):
         return f"{opening}The base is left out. Merge this file with a pack on {found['base_seal'][:12]}."
     telling = (masks or not on_base) and len(tasks) <= _MOST_COLUMNS

@@ -5,6 +5,7 @@ import io
 
 import pandas as pd
 
+from packlight.metrics.names import METRICS, TOP1, in_digits
 from packlight.report.text import printable
 from packlight.results.run_files import as_cell
 
@@ -20,12 +21,17 @@ def text_rows(table: pd.DataFrame, plus_minus: str = " ± ") -> tuple[list[str],
         deviation = "" if pd.isna(spread) else f"{plus_minus}{100 * spread:.1f}"
         return "" if pd.isna(mean) else f"{100 * mean:{form}}{deviation}"
 
-    tasks = list(table["top1"])
-    header = ["method", *map(printable, tasks), "mean", "backward transfer", "size (MB)", "runs"]
+    def score(key: str, mean: float, spread: float) -> str:
+        in_units = (in_digits(one) for one in (mean, spread) if not pd.isna(one))
+        return cell(mean, spread) if METRICS[key].is_share else plus_minus.join(in_units)
+
+    tasks = [(key, task) for key, task in table if key in METRICS]
+    titles = [printable(task) + (f" ({METRICS[key].title})" if key != TOP1 else "") for key, task in tasks]
+    header = ["method", *titles, "mean", "backward transfer", "size (MB)", "runs"]
     rows = [
         [
             printable(str(method)),
-            *(cell(row["top1", task], row["spread", task]) for task in tasks),
+            *(score(key, row[key, task], row["spread", task]) for key, task in tasks),
             cell(row["all", "top1"], row["all", "spread"]),
             cell(row["all", "backward_transfer"], float("nan"), "+.1f"),
             f"{row['all', 'stored_bytes'] / 1e6:.2f}",

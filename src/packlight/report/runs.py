@@ -14,7 +14,7 @@ import pandas as pd
 
 from packlight.errors import PacklightError, listing, require
 from packlight.files import user_path
-from packlight.inference.scores import Confusion, recorded_confusions
+from packlight.metrics.accuracy import Confusion, recorded_confusions
 from packlight.results import grouping, run_files
 from packlight.results.migration import migrated, read_results
 from packlight.results.settings import UNDESCRIBED, settings_of

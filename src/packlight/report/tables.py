@@ -1,10 +1,12 @@
 """Tables of runs, as DataFrames. Accuracies are fractions, and a spread is a sample deviation over seeds."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import pandas as pd
 
+from packlight.metrics.names import TOP1, headline, main_metric
 from packlight.report import by_class
 from packlight.report.flat_tables import mistaken_tasks
 from packlight.report.runs import Run, by_label, told_apart
@@ -36,15 +38,20 @@ def methods_table(runs: Sequence[Run]) -> pd.DataFrame:
 
 
 def paper_table(runs: Sequence[Run]) -> pd.DataFrame:
-    """Methods by tasks, over finished runs. Columns are ("top1", TASK), ("spread", TASK) and ("all", ...)."""
-    top1 = _stacked(told_apart(runs), ["top1", "label"]).groupby(["label", "task"], sort=False)["top1"]
+    """Methods by tasks, over finished runs. Columns are (METRIC, TASK), ("spread", TASK) and ("all", ...)."""
+    metrics = {name: main_metric(task) for run in runs if run.finished for name, task in run.tasks.items()}
+    keys = list(dict.fromkeys([TOP1, *metrics.values()]))
+    scores = _stacked(told_apart(runs), [*keys, "label"]).astype(dict.fromkeys(keys, float))
     totals = methods_table(runs).query("runs > 0")[
         ["top1", "spread", "backward_transfer", "stored_bytes", "runs"]
     ]
-    tasks = list(dict.fromkeys(task for run in runs if run.finished for task in run.tasks))
-    by_task = {"top1": top1.mean(), "spread": top1.std()}
-    parts = {kind: own.unstack().reindex(index=totals.index, columns=tasks) for kind, own in by_task.items()}
-    return pd.concat({**parts, "all": totals}, axis="columns")
+    parts, spreads = {}, []
+    for key in keys:
+        own = scores.groupby(["label", "task"], sort=False)[key]
+        place = {"index": totals.index, "columns": [name for name in metrics if metrics[name] == key]}
+        parts[key] = own.mean().unstack().reindex(**place)
+        spreads.append(own.std().unstack().reindex(**place))
+    return pd.concat({**parts, "spread": pd.concat(spreads, axis="columns"), "all": totals}, axis="columns")
 
 
 def _test_scores(runs: Sequence[Run]) -> list[float]:
@@ -58,12 +65,34 @@ def _test_scores(runs: Sequence[Run]) -> list[float]:
     return [test["mean_top1"] for test in tests] if alike else []
 
 
+def main_columns(scores: Mapping[str, Any]) -> dict[str, Any]:
+    """Top-1 has columns of its own. Other scores, which have unlike units, stand in one as words."""
+    if main_metric(scores) == TOP1:
+        return {key: scores.get(key) for key in ("top1", "interval", "top5")}
+    return {"scores": headline(scores), "interval": None}
+
+
+def detailed_tasks(run: Run, most: int) -> dict[str, dict[str, Any]]:
+    """The first tasks whose results have scores by label, or predicted numbers."""
+    return dict(
+        [(name, task) for name, task in run.tasks.items() if task.keys() & {"per_class", "points"}][:most]
+    )
+
+
 def tasks_table(run: Run) -> pd.DataFrame:
     """A row for each finished task."""
     weights = ["prune_ratio", "weights_owned", "weights_masked"]
-    scores = ["top1", "interval", "top1_without_task", "interval_without_task", "top5"]
-    columns = [*scores, *MOMENTS[:2], *weights, "samples", "evaluated_on"]
-    table = pd.DataFrame(list(run.tasks.values()), list(run.tasks), columns).rename_axis("task")
+    scores = [
+        "top1",
+        "interval",
+        "scores",
+        "top1_without_task",
+        "found_without_task",
+        "interval_without_task",
+    ]
+    columns = [*scores, "top5", *MOMENTS[:2], *weights, "samples", "evaluated_on"]
+    rows = [task | main_columns(task) for task in run.tasks.values()]
+    table = pd.DataFrame(rows, list(run.tasks), columns).rename_axis("task")
     if run.results.get("base"):  # Then no task owns any.
         table["weights_owned"] = None
     table["note"] = ["recorded earlier" if task.get("recorded") else None for task in run.tasks.values()]

@@ -5,14 +5,15 @@ from typing import Any
 
 from tabulate import tabulate
 
-from packlight.inference.intervals import Comparison
-from packlight.inference.scores import recorded_confusions
+from packlight.metrics.accuracy import recorded_confusions
+from packlight.metrics.intervals import Comparison
+from packlight.metrics.names import METRICS, TOP1, main_metric
 
 _COLUMNS = {
     "before_update": "before update",
-    "top1": "top-1",
     "interval": "95% interval",
     "top1_without_task": "task unnamed",
+    "found_without_task": "found unnamed",
     "top5": "top-5",
     "before_pruning": "before pruning",
     "after_pruning": "after pruning",
@@ -23,15 +24,23 @@ _COLUMNS = {
 }
 
 
+class Worded(str):
+    """A number in its final form, which is aligned as numbers are."""
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
     """Aligned columns. Floats show as percentages, a list as their interval, and None as a dash."""
     # The header goes in as a row, because tabulate would widen each column by two around a header.
     cells = [[_cell(value) for value in row] for row in (header, *rows)]
-    textual = [any(isinstance(row[column], str) for row in rows) for column in range(len(header))]
+    textual = [any(_is_text(row[column]) for row in rows) for column in range(len(header))]
     alignments = ["left" if is_text else "right" for is_text in textual]
     return tabulate(
         cells, tablefmt="plain", colalign=alignments, disable_numparse=True, preserve_whitespace=True
     )
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and not isinstance(value, Worded)
 
 
 def printable(text: str) -> str:
@@ -40,18 +49,16 @@ def printable(text: str) -> str:
 
 
 def summary(results: dict[str, Any]) -> str:
-    """A row a task, and a line of totals."""
-    tasks = results["tasks"]
+    """A row a task, in a table for each main score, and a line of totals."""
+    tasks, on_base = results["tasks"], "base" in results.get("weights", {})
     if not tasks:
         return "No task is finished yet."
-    keys = [key for key in _COLUMNS if any(task.get(key) is not None for task in tasks.values())]
-    if "base" in results.get("weights", {}):  # Then no task owns any.
-        keys = [key for key in keys if key != "weights_owned"]
-    rows = [
-        [name + " (recorded)" * task.get("recorded", False), *(task.get(key) for key in keys)]
-        for name, task in tasks.items()
+    tables = [
+        _of_metric({name: task for name, task in tasks.items() if main_metric(task) == key}, key, on_base)
+        for key in dict.fromkeys(map(main_metric, tasks.values()))
     ]
-    totals = [f"mean top-1 {_cell(results['mean_top1'])}"]
+    has_top1 = TOP1 in map(main_metric, tasks.values())
+    totals = [f"mean top-1 {_cell(results['mean_top1'])}"] if has_top1 else []
     if "mean_interval" in results:
         totals[0] += f" ({as_range(results['mean_interval'])})"
     if "mean_top1_without_task" in results:
@@ -60,8 +67,23 @@ def summary(results: dict[str, Any]) -> str:
         totals.append(f"backward transfer {100 * results['backward_transfer']:+.1f} points")
     if "weights" in results:
         totals.append(_unowned(results["weights"]))
-    lines = [table(["task", *(_COLUMNS[key] for key in keys)], rows), "", ", ".join(totals)]
+    lines = ["\n\n".join(filter(None, [*tables, ", ".join(totals)]))]
     return "\n".join([*lines, *_updates(tasks), *_what_top1_hides(results)])
+
+
+def _of_metric(tasks: dict[str, dict[str, Any]], main: str, on_base: bool) -> str:
+    metric, titles = METRICS[main], {key: own.title for key, own in METRICS.items()}
+    others = [key for key in METRICS if key not in (main, "top5")]
+    order = ["before_update", main, "interval", *others, *list(_COLUMNS)[2:]]
+    keys = [key for key in order if any(task.get(key) is not None for task in tasks.values())]
+    keys = [key for key in keys if not (on_base and key == "weights_owned")]  # Then no task owns any.
+    words: dict[str, Any] = {"before_update": metric.text, main: metric.text, "interval": metric.range}
+    rows = [
+        [name + " (recorded)" * task.get("recorded", False)]
+        + [Worded(words[key](task.get(key))) if key in words else task.get(key) for key in keys]
+        for name, task in tasks.items()
+    ]
+    return table(["task", *((titles | _COLUMNS)[key] for key in keys)], rows)
 
 
 def as_range(interval: Sequence[float]) -> str:
@@ -71,7 +93,9 @@ def as_range(interval: Sequence[float]) -> str:
 def _updates(tasks: dict[str, dict[str, Any]]) -> Iterator[str]:
     for name, task in tasks.items():
         if "against_old" in task:
-            yield Comparison(**task["against_old"]).in_words(f"The update of {name!r}", "the old task")
+            yield Comparison(**task["against_old"]).in_words(
+                f"The update of {name!r}", "the old task", main_metric(task)
+            )
 
 
 def _what_top1_hides(results: dict[str, Any]) -> Iterator[str]:

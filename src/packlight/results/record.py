@@ -1,20 +1,27 @@
 """What a run has measured so far. It travels in the checkpoint, so a resumed run's files are whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate
 from operator import or_
 from statistics import fmean
 from typing import Any
 
-from packlight.inference.intervals import mean_interval
+from packlight.metrics.intervals import mean_interval
 
 RESULTS_VERSION = 2
 AGREEMENT = "agreement with the dense network"  # What stands in for accuracy without labels.
 _BY_TASK = ("tasks", "matrix", "confusion")
 # A task's scores when the pack must find it. They depend on the other tasks, so they are not stored with it.
-WITHOUT_TASK = ("top1_without_task", "interval_without_task", "samples_without_task", "mistaken_for")
-HITS_BEFORE = "hits_before"  # 1 or 0 for each validation image, until the updated task is scored on them.
+WITHOUT_TASK: tuple[str, ...] = (
+    "top1_without_task",
+    "interval_without_task",
+    "samples_without_task",
+    "mistaken_for",
+)
+WITHOUT_TASK += ("found_without_task",)  # In place of the first, for a task that has no classes to get right.
+_DETAILS = ("per_class", "points")
+HITS_BEFORE = "hits_before"  # The marks of each validation image, until the updated task is scored on them.
 _OF_AN_UPDATE = ("before_update", "against_old", HITS_BEFORE)
 LARGEST_MATRIX = 255  # With more tasks, the accuracy matrix holds only what was measured.
 
@@ -37,10 +44,17 @@ class Record:
     def note(self, task: str, **values: Any) -> None:
         self.tasks.setdefault(task, {}).update(values)
 
+    def note_row(self, after: str, measured: Iterable[str]) -> None:
+        """The accuracy matrix has only the tasks whose score is top-1."""
+        if row := {name: self.tasks[name]["top1"] for name in measured if "top1" in self.tasks[name]}:
+            self.matrix[after] = row
+
     def for_pack(self, task: str) -> dict[str, Any]:
         """The results that stay with a task, which say nothing of a task that it replaced."""
         own = self.tasks.get(task, {})
-        return {key: value for key, value in own.items() if key not in (*_OF_AN_UPDATE, *WITHOUT_TASK)}
+        return {
+            key: value for key, value in own.items() if key not in (*_OF_AN_UPDATE, *WITHOUT_TASK, *_DETAILS)
+        }
 
     def seconds_by_task(self) -> dict[str, float]:
         seconds: dict[str, float] = {}
@@ -50,10 +64,11 @@ class Record:
 
     def backward_transfer(self) -> float | None:
         """The mean change in top-1 of earlier tasks, from their own end to the end of the latest one."""
-        if len(self.matrix) < 2:
+        earlier = [task for task, row in list(self.matrix.items())[:-1] if task in row]
+        if not earlier:
             return None
         latest = {task: top1 for row in self.matrix.values() for task, top1 in row.items()}
-        return fmean(latest[task] - self.matrix[task][task] for task in list(self.matrix)[:-1])
+        return fmean(latest[task] - self.matrix[task][task] for task in earlier)
 
     def accuracy_matrix(self) -> dict[str, dict[str, float]]:
         """Each task's top-1 after each task. A sealed one that was not measured again keeps its score."""

@@ -91,7 +91,7 @@ class MergedRun:
             if self._masked[task.seal]:
                 record.masked[task.name] = self._masked[task.seal]
         for name in filter(self.finished.__contains__, self._run.tasks):
-            record.matrix[name] = {name: record.tasks[name]["top1"]}
+            record.note_row(name, [name])
             steps = record.epochs[-1]["step"] if record.epochs else 0
             for row in self.finished[name]["epochs"]:
                 record.epochs.append({**row, "epoch": len(record.epochs), "step": steps + row["step"]})
@@ -106,7 +106,7 @@ class MergedRun:
             validation = {task: images.validation for task, images in (run.images | run.earlier).items()}
             for name, scores in scores_without_task(whole, validation, run.device).items():
                 record.tasks[name] = record.tasks[name] | scores
-        teachers = {task: own for task in record.matrix if (own := self.finished[task]["teacher"])}
+        teachers = {task: own for task in run.tasks if (own := self.finished.get(task, {}).get("teacher"))}
         results = {
             **record.results(lambda _: run_files.PACK),
             **run.facts,

@@ -4,7 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from packlight.errors import require
+from packlight.data.layouts.reading import Choices
+from packlight.errors import listing, require
 from packlight.runs.config import DEFAULT_METHOD, method_class
 from packlight.runs.settings import Setting, flattened, read_config, task_entries
 from packlight.runs.values import checked, parameters_of
@@ -15,10 +16,21 @@ _DEFAULT_ARGS = {"stages": [3, 7, 11], "img_size": 518, "dynamic_img_size": True
 
 
 def with_tasks(settings: list[Setting], tasks: Any) -> list[Setting]:
-    """The settings with these tasks in place of a config's. A config's `data.root` does not apply to them."""
+    """The settings with these tasks in place of a config's. A config's `data.root` does not apply to them.
+
+    Settings such as `target` and `layout` go into the entry of each.
+    """
     own = flattened(one for one in settings if one[0] != "config")
+    keys = {name: name.removeprefix("model.").replace("-", "_") for name, _ in settings}
+    reading = {keys[name]: value for name, value in settings if keys[name] in Choices.__dataclass_fields__}
+    settings = [one for one in settings if keys[one[0]] not in reading]
     require("data.tasks" not in dict(own), "give the tasks once: as paths, or as data.tasks.")
     settings, entries = list(map(_with_config_read, settings)), task_entries(tasks)
+    entries = [{**reading, **one} if isinstance(one, Mapping) else one for one in entries]
+    require(
+        not reading or all(isinstance(one, Mapping) for one in entries),
+        f"put {listing(reading)} in each task's entry.",
+    )
     is_demo = all(isinstance(one, Mapping) and one.get("source") == "digits" for one in entries)
     return [
         *settings,

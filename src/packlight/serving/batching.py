@@ -29,7 +29,8 @@ class Job(NamedTuple):
         if self.heat_size is None:
             return line
         pixels = self.views[self.predictor.task(line["task"]).preprocess]
-        heat = self.predictor.heat_map(pixels, line["task"], line["label"], self.heat_size)
+        subject = self.predictor.answerer.targets[line["task"]].subject(line)
+        heat = self.predictor.heat_map(pixels, line["task"], subject, self.heat_size)
         return {**line, "heat_map": data_uri(overlay(heat))}
 
 
@@ -55,7 +56,7 @@ class Batcher:
             try:
                 answers = predictor.answerer.answers(images, tasks, self._asking)
                 answers = list(map(Job.completed, own.values(), answers))
-                self.monitor.count_batch(answers)
+                self.monitor.count_batch(answers, predictor.answerer.targets)
             except Exception as error:  # These requests get status 500, and the server goes on.
                 for line in own:
                     line.set_exception(error)

@@ -3,13 +3,15 @@
 import logging
 import time
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from statistics import fmean
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from packlight.targets import Target
 
 log = logging.getLogger(__name__)
 RECENT = 200  # Means are of a task's latest answers, because one since the start would hide a drift.
@@ -32,11 +34,11 @@ class Monitor:
     def text(self) -> bytes:
         return generate_latest(self._registry)
 
-    def count_batch(self, lines: Sequence[dict[str, Any]]) -> None:
+    def count_batch(self, lines: Sequence[dict[str, Any]], targets: Mapping[str, Target]) -> None:
         self._batches.observe(len(lines))
         for line in lines:
             self._answers.labels(line["task"]).inc()
-            self._average(self._score, line["task"], line["score"])
+            self._average(self._score, line["task"], targets[line["task"]].level(line))
             if line["known"] is not None:
                 self._average(self._unknown, line["task"], not line["known"])
 

@@ -20,6 +20,7 @@ from packlight.seeds import seeded
 from packlight.training.arguments import plain_values
 from packlight.training.callbacks.describing import TaskStatistics
 from packlight.training.callbacks.gradients import GradientSelection
+from packlight.training.callbacks.head_fitting import HeadFitting
 from packlight.training.callbacks.layout import MemoryLayout
 from packlight.training.callbacks.patience import Patience
 from packlight.training.callbacks.statistics import Recalibration
@@ -53,7 +54,13 @@ class Assembly(Method):
         Without `data`, there must be such a checkpoint, whose tasks are taken as they are.
         """
         stored = self._stored
-        selected = [] if data is None else data.select(stored.plan.apart) if stored else data.select()
+        selected = (
+            []
+            if data is None
+            else data.select(stored.plan.apart, stored.plan.tasks)
+            if stored
+            else data.select()
+        )
         context = _context(trainer, data, selected, stored)
         built = self._build_network(context, training)
         if stored is None:
@@ -74,13 +81,9 @@ class Assembly(Method):
             built, self.preprocess = self.build(training)
         self.spec, self.backbone, self.features = built.spec, built.network, built.features
         self.standardise, self.pool = Standardise(self.preprocess.mean, self.preprocess.std), Pool()
-        heads: dict[str, nn.Module] = {}
-        for name, classes in context.classes.items():
-            with seeded(context.seed, "head", name):  # It is the same whichever tasks surround it.
-                heads[name] = nn.Linear(self.features, len(classes))
-        self.heads, stored = nn.ModuleList(heads.values()), context.stored
+        stored = context.stored
         frozen = frozenset(stored.plan.frozen) if stored else self.settings.frozen_in(self.backbone)
-        self.multihead = Multihead(self.standardise, self.backbone, heads, self.preprocess.size, frozen)
+        self.multihead = Multihead(self.standardise, self.backbone, {}, self.preprocess.size, frozen)
         self.backbone.requires_grad_().train()
         for tensor in self.multihead.frozen_tensors():
             tensor.requires_grad_(False)
@@ -93,6 +96,8 @@ class Assembly(Method):
             {name: TaskInfo(**_as_info(task)) for name, task in tasks.items()},
             self.multihead.frozen,
         )
+        for name, task in tasks.items():
+            self.check_target(name, task.as_target())
         plan = make_plan(type(self).__name__, self.settings, self.preprocess, frozen, self.tasks, self.plan())
         return self.complete_plan(plan, self._stored.plan if self._stored else None if training else plan)
 
@@ -108,6 +113,8 @@ class Assembly(Method):
         for task, before in zip(selected, plan.tasks.values(), strict=True):
             size = before.batch_size or usual_input(task, self.settings, self.preprocess).batch_size
             now = tasks[task.name] = task_input(task, data, replace(before, batch_size=size), built)
+            if now.target != before.target:
+                raise mismatch("target", before.target, now.target)
             if now.classes != before.classes:
                 raise mismatch("classes", before.classes, now.classes)
             if now.preprocess != before.preprocess:
@@ -149,9 +156,16 @@ class Assembly(Method):
             set(self._modules),
         )
         plan = self.run_plan = self.plan_run(trainer, data, training)
-        self.tasks, self.record = dict(plan.tasks), Record()
+        self.tasks, self.record, self.fitted = dict(plan.tasks), Record(), {}
+        for name, task in plan.tasks.items():
+            with seeded(plan.seed, "head", name):  # It is the same whichever tasks surround it.
+                self.multihead.heads[name] = task.as_target().head(self.features)
+        self.heads = nn.ModuleList(self.multihead.heads.values())
         self.progress = Progress(Schedule(plan.phases), plan.seed)
-        self.scorer, self.task_statistics = Scorer(self.network, self), TaskStatistics(self.unsealed)
+        self.scorer, self.task_statistics = (
+            Scorer(self.network, self.target, self),
+            TaskStatistics(self.unsealed),
+        )
         # Lightning would convert only after loading a checkpoint, and so round float64 weights to float32.
         convert(self)
         with seeded(plan.seed, "method"):
@@ -173,7 +187,13 @@ class Assembly(Method):
         self.recalibration = Recalibration(self.multihead, running, plan.recalibrate, self.norm_is_frozen)
         self._gradients = GradientSelection(self.parameters, self._with_gradients, self.multihead, running)
         described = [self.task_statistics] if plan.statistics and self.describes_tasks else []
-        own = [*described, *self.method_callbacks()]
+        refits = bool(plan.base and self.spec.stages)
+        fitting = (self.multihead, running, self.progress, plan.tasks, refits, self.fitted)
+        own = [
+            *described,
+            *self.method_callbacks(),
+            HeadFitting(*fitting, keeps_all=not self.describes_tasks),
+        ]
         layout = MemoryLayout(plan.channels_last, self.progress, self.parameters, training_pass)
         self._own_callbacks: list[Callback] = [layout, *own]
         watched = (self.progress, self.record, self.scorer, self.changed_by, self.is_settled)

@@ -25,6 +25,7 @@ from packlight.training.teacher import (
     load_teacher,
     names_a_pack,
     outside_teacher,
+    rival_classes,
     teaching_task,
 )
 
@@ -137,13 +138,18 @@ class DistillationSettings:
             pairs=None if self.pairs is None else list(map(asdict, self.pairs)),
         )
 
-    def knows(self, classes: list[str], learner: str | None, stored: TaskPlan | None) -> bool:
+    def knows(self, task: TaskPlan, learner: str | None, stored: TaskPlan | None) -> bool:
         """Whether the teacher has all these classes. A `stored` plan spares opening its pack."""
         if stored:
             return bool(stored.teacher and stored.teacher.knows_classes)
+        classes = task.classes
+        if not task.as_target().competes:
+            return False
         if isinstance(self.teacher, str) and names_a_pack(self.teacher):
             pack = open_pack(self.teacher)
-            return set(classes) <= set(pack.classes(teaching_task(pack, self.teacher_task, learner)))
+            return set(classes) <= set(
+                rival_classes(pack.task(teaching_task(pack, self.teacher_task, learner)))
+            )
         return self.teacher == SELF or set(classes) <= {
             composed(str(one)) for one in self.teacher_classes or ()
         }

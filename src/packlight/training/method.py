@@ -3,20 +3,22 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule
 from torch import Tensor, nn
 
 from packlight.data.batches import Batch
 from packlight.data.datamodule import TaskData, TaskInfo
 from packlight.data.recognising import data_entries
+from packlight.errors import require
 from packlight.networks.backbones import Backbone, BackboneSpec, build_backbone
 from packlight.networks.classifier import Pool, Preprocess, Standardise, as_floats, classifier
-from packlight.networks.lopsided import class_loss
-from packlight.networks.state import snapshot, state_of
+from packlight.networks.state import State, snapshot, state_of
 from packlight.pack.ledger import whole_pack
-from packlight.pack.records import Contents, TaskRecord
+from packlight.pack.records import FITTED, Contents, TaskRecord
 from packlight.results import run_files
 from packlight.results.record import Record
+from packlight.targets import Target
 from packlight.training.arguments import Arguments
 from packlight.training.callbacks.describing import TaskStatistics
 from packlight.training.callbacks.statistics import Recalibration
@@ -50,13 +52,14 @@ class Method(LightningModule):
     standardise: Standardise
     backbone: nn.Module
     pool: Pool
-    heads: nn.ModuleList
     multihead: Multihead
     # From `prepare_method` on:
+    heads: nn.ModuleList
     run_plan: Plan  # Training reads this, and no setting.
     progress: Progress
     record: Record
     scorer: Scorer
+    fitted: dict[str, State]  # What the targets of finished tasks have found.
     task_statistics: TaskStatistics
     # From `method_callbacks` on:
     recalibration: Recalibration
@@ -75,6 +78,14 @@ class Method(LightningModule):
         """The backbone as the run starts from it, and the input that it takes."""
         spec, preprocess = self.settings.backbone, self.settings.preprocess
         return build_backbone(spec, preprocess.size, self.settings.pretrained and training), preprocess
+
+    def check_target(self, task: str, target: Target) -> None:
+        """Refuse a task whose target this method cannot serve."""
+        require(
+            target.learns,
+            f"task {task!r} has the target {target.name}, which trains nothing. It needs PackNetTask on a "
+            "base: a pretrained backbone, with no settings for pruning.",
+        )
 
     def plan(self) -> list[Phase]:
         """The phases of the run, in order."""
@@ -141,6 +152,10 @@ class Method(LightningModule):
 
     def loss_terms(self, batch: Batch) -> dict[str, Tensor]:
         """The loss under "loss", and anything else to log."""
+        if self.phase.name == "fit":
+            return {
+                "loss": torch.cat([one.flatten()[:0] for one in self.head(batch.task).parameters()]).sum()
+            }
         adding = [part for part in self.parts if part.adds_loss()]
         if not adding:
             return {"loss": self.task_loss(self(as_floats(batch.pixels), batch.task), batch)}
@@ -214,10 +229,15 @@ class Method(LightningModule):
         return self.pool(self._pass(images))
 
     def task_loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        lopsided = self.tasks[batch.task].lopsided
-        return class_loss(logits.float(), batch.labels, lopsided, self.run_plan.label_smoothing)
+        return self.target(batch.task).loss(logits.float(), batch.labels, self.run_plan.label_smoothing)
+
+    def target(self, task: str) -> Target:
+        """With what it has stored, once the task is finished."""
+        return self.tasks[task].as_target(self.fitted.get(task))
 
     def packed_task(self, name: str) -> TaskRecord:
         """A task's record with its head as it is now, and no adapter or seal."""
-        task, head = self.tasks[name], snapshot(state_of(self.head(name)))
-        return TaskRecord(name, task.classes, task.preprocess, head, self.task_statistics.parts_of(name))
+        task, target = self.tasks[name], self.target(name)
+        head = target.packed(snapshot(state_of(self.head(name))))
+        parts = self.task_statistics.parts_of(name) | ({FITTED: target.stored} if target.stored else {})
+        return TaskRecord(name, task.classes, task.preprocess, head, parts, target=task.target)

@@ -197,6 +197,7 @@ class TaskModule(Saving):
         facts = self.run_facts(trainer)
         outputs = (self.contents, self.pack_file, self.findings)
         files = ResultFiles(progress, record, self.tasks, facts, *outputs, sparingly=self.journal is not None)
+        best_by = f"val_{next(iter(self.tasks.values())).as_target().merit}"
         # The order matters: a diverged epoch must not be sealed, and a checkpoint comes after all else.
         self._callbacks = [
             scorer,
@@ -212,7 +213,7 @@ class TaskModule(Saving):
             ),
             files,
             ScoreFiles(progress, scorer),
-            Checkpoints(progress, record, self.keeps_best, self.journal),
+            Checkpoints(progress, record, best_by if self.keeps_best else None, self.journal),
             WandbRun(trainer, files, self.config),
             self.folder_lock,
             *([] if self.config else [HandBack(self._saved)]),

@@ -53,7 +53,11 @@ class Origin:
             base,
             last.results.get("masks", False),
             list(pack.contents.weights),
-            list(dict.fromkeys(_adapter(pack.task(name).results) for name in updated)),
+            list(
+                dict.fromkeys(
+                    _adapter(own.results) for own in map(pack.task, updated) if own.as_target().learns
+                )
+            ),
         )
 
     def to_dict(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from packlight.data.datamodule import TaskInfo
 from packlight.data.splitting import Apart
 from packlight.distill.mixing import Mix
 from packlight.networks.classifier import Preprocess
+from packlight.targets import USUAL
 from packlight.training.schedule import Phase
 
 ADAM = "torch.optim.Adam"
@@ -85,6 +86,7 @@ class Plan:
     def to_dict(self) -> dict[str, Any]:
         tasks = {
             name: {**asdict(task), "preprocess": task.preprocess.to_dict()}
+            | ({"target": None} if task.target == USUAL else {})
             for name, task in self.tasks.items()
         }
         nested = {

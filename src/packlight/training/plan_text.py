@@ -34,6 +34,8 @@ def _input(task: TaskPlan) -> str:
 
 
 def _phase(phase: Phase, plan: Plan) -> str:
+    if phase.name == "fit":
+        return "fitted without a gradient step"
     is_held = phase.group == "head" and plan.base and BackboneSpec(**plan.backbone).stages
     main = "fitted" if is_held else f"{phase.optimizer.rpartition('.')[2]} {phase.lr:g}"
     adam = [f"{name} {ADAM.rpartition('.')[2]} {rate:g}" for name, rate in phase.adam_rates.items()]

@@ -1,17 +1,18 @@
 """From the settings and a summary of the data to a run's plan."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 
 from packlight.data.batches import batches_per_pass
 from packlight.data.datamodule import BATCH_SIZE, TaskData, TaskInfo, as_steps
 from packlight.data.tasks import Selection
-from packlight.errors import require
+from packlight.errors import PacklightError, naming, require
 from packlight.images.shapes import following_images, with_shape
 from packlight.images.survey import preprocess_for
 from packlight.networks.backbones import Backbone
 from packlight.networks.classifier import Preprocess
-from packlight.networks.lopsided import lopsided_counts
+from packlight.targets import TARGETS
 from packlight.training.plan import Plan, TaskPlan
 from packlight.training.schedule import Phase
 from packlight.training.settings import Context, Settings
@@ -29,8 +30,9 @@ def usual_input(task: Selection, settings: Settings, preprocess: Preprocess) -> 
         preprocess = replace(preprocess, resize=preprocess.size, keep_aspect=False, torchvision_crop=False)
     batch_size = min(max(len(task.splits["train"]) // 100, settings.defaults.least_batch), BATCH_SIZE)
     augment = [settings.defaults.movement, *(["flip"] if task.found.mirrorable else [])]
-    lopsided = lopsided_counts(task.splits["train"].labels)
-    return TaskInfo(task.classes, preprocess, batch_size, augment, lopsided=lopsided)
+    with naming(f"task {task.name!r}"):
+        planned = TARGETS[task.found.target](task.classes).planned(task.splits["train"].truth)
+    return TaskInfo(task.classes, preprocess, batch_size, augment, target=task.found.target, **planned)
 
 
 def new_task_input(
@@ -43,6 +45,9 @@ def new_task_input(
     is_whole = way.resize == way.size and not way.keep_aspect and _OWN_TRANSFORM not in info.augment
     if is_whole and not (data.shape or settings.one_shape):
         way = following_images(way, images["train"], backbone)
+    if is_whole and not data.shape and (factor := info.as_target().least_side / way.size) > 1:
+        with suppress(PacklightError):  # The backbone takes one size.
+            way = with_shape(way, [round(factor * side) for side in way.input_shape], backbone)
     return replace(info, preprocess=way)
 
 
@@ -66,7 +71,8 @@ def task_input(task: Selection, data: TaskData, usual: TaskInfo, backbone: Backb
     steps = usual.augment if augment is None else as_steps(augment)
     names = [_OWN_TRANSFORM if callable(step) else step for step in steps]
     batch_size = data.setting(task, "batch_size") or usual.batch_size
-    return TaskInfo(task.classes, way, batch_size, names, len(task.splits["train"]), usual.lopsided)
+    told = usual.lopsided, task.found.target, usual.moments
+    return TaskInfo(task.classes, way, batch_size, names, len(task.splits["train"]), *told)
 
 
 def make_plan(

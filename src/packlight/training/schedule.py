@@ -19,14 +19,15 @@ _WARM_UP = 0.15  # The share of a phase in which one_cycle rises.
 class Phase:
     """A run of epochs on one task with one optimiser. It prunes `prune` of the task's weights.
 
-    A `head` phase leaves the backbone alone. With `together`, those tasks train at once under one label.
+    A `head` phase leaves the backbone alone, and a `fit` phase trains nothing: its one step is empty.
+    With `together`, those tasks train at once under one label.
     An epoch is one pass over the images, unless that has fewer than `epoch_steps` steps. Without
     `whole_passes` it has exactly those, and the next epoch goes on where it stopped.
     Adam trains the groups of parameters in `adam_rates`, and `optimizer` the rest, which `group` names.
     """
 
     task: str
-    name: PhaseName | Literal["head"]
+    name: PhaseName | Literal["head", "fit"]
     epochs: int
     lr: float
     schedule: Decay = "cosine"

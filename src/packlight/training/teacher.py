@@ -27,6 +27,7 @@ from packlight.networks.backbones import (
 from packlight.networks.classifier import Standardise, classifier
 from packlight.networks.from_timm import names_a_repository
 from packlight.networks.state import state_of
+from packlight.pack.records import TaskRecord
 from packlight.pack.seal import raw_bytes
 from packlight.seeds import seeded
 
@@ -69,11 +70,19 @@ def teaching_task(pack: Pack, task: str | None, learner: str | None) -> str:
 
 def teacher_in(pack: Pack, task: str, size: int | None) -> Teacher:
     packed = pack.task(task)
+    require(packed.as_target().learns, f"{task!r} has learnt no features to teach. Name its base instead.")
     require(
         size in (None, packed.preprocess.size),
         "teacher_size is for a pretrained teacher; a pack has its own.",
     )
-    return Teacher(pack.network(packed.name), packed.preprocess.input_shape, packed.classes, packed.seal)
+    return Teacher(
+        pack.network(packed.name), packed.preprocess.input_shape, rival_classes(packed), packed.seal
+    )
+
+
+def rival_classes(task: TaskRecord) -> list[str]:
+    """Those over which its logits give a softmax."""
+    return task.classes if task.as_target().competes else []
 
 
 def outside_teacher(

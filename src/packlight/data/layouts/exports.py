@@ -100,6 +100,6 @@ def _record(path: Any, labels: list[Any], objects: list[Any]) -> Record:
 
 
 def _cell(labels: Iterable[Any]) -> str:
-    """Several labels become a list, which is refused if its column is read."""
+    """Several labels become a list."""
     distinct = sorted(set(map(str, labels)))
     return distinct[0] if len(distinct) == 1 else json.dumps(distinct, ensure_ascii=False)

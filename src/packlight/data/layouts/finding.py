@@ -3,13 +3,14 @@
 import os
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 from packlight.data.layouts.archives import ARCHIVE_SUFFIXES, is_archive, unpacked
 from packlight.data.layouts.folders import EXPECTED, FolderReader
 from packlight.data.layouts.grouping import add_groups
 from packlight.data.layouts.label_files import LabelFiles
-from packlight.data.layouts.label_text import spellings
+from packlight.data.layouts.label_text import SeveralLabels, spellings
 from packlight.data.layouts.locating import Locator, tidy
 from packlight.data.layouts.names import is_generic, names_no_labels, split_in
 from packlight.data.layouts.reading import Choices, Label, Reading, ambiguous
@@ -19,6 +20,7 @@ from packlight.errors import PacklightError, listing, require
 from packlight.files import user_path
 from packlight.images.decoding import has_image_header
 from packlight.images.listing import Folder, scan, visible_entries
+from packlight.targets import TARGETS
 
 _NEARLY_ALL = 0.9
 _HARMLESS = (*TABLE_SUFFIXES, ".md", ".yaml", ".yml", ".py", ".ini", ".db", "")
@@ -26,6 +28,14 @@ _HARMLESS = (*TABLE_SUFFIXES, ".md", ".yaml", ".yml", ".py", ".ini", ".db", "")
 
 def read_images(root: Path, choices: Choices, known: Collection[str] = ()) -> Reading:
     """Paths in the result are absolute. `known` are the classes of the task, if it is trained already."""
+    try:
+        return replace(_read(root, choices, known), target=choices.target)
+    except SeveralLabels:
+        several = next(name for name, kind in TARGETS.items() if kind.takes_lists)
+        return read_images(root, replace(choices, target=several), known)
+
+
+def _read(root: Path, choices: Choices, known: Collection[str]) -> Reading:
     require(root.exists(), f"there is no folder or table {root}. {EXPECTED}")
     if archive := root if is_archive(root) else _only_archive(root):
         root = unpacked(archive)
@@ -38,7 +48,7 @@ def read_images(root: Path, choices: Choices, known: Collection[str] = ()) -> Re
         readings = {f"root: {one}": "it is unpacked" for one in archives}
         raise ambiguous(f"{root} has archives, and no images.", readings)
     if choices.layout:
-        reading = FolderReader(folder, choices.layout, known).read()
+        reading = FolderReader(folder, choices.layout, known, choices.kind.bare_label).read()
         tables = LabelFiles(folder, choices).with_groups if choices.group_column else []
     else:
         reading, tables = _of_folder(folder, choices, known)
@@ -81,7 +91,9 @@ def _of_table(file: Path, choices: Choices, known: Collection[str]) -> Reading:
         f"{file} looks like a sample submission, not labels. If they are true, set `label_column`.",
     )
     unlabelled = [path for path in rows if path not in labels]
-    reading = Reading(f"{file.name} ({table.description})", labels, table.notes, unlabelled)
+    reading = Reading(
+        f"{file.name} ({table.description})", labels, table.notes, unlabelled, column=table.label_column
+    )
     add_groups(reading, [table], choices, file.parent)
     return reading
 
@@ -91,7 +103,7 @@ def _of_folder(folder: Folder, choices: Choices, known: Collection[str]) -> tupl
     files, failure = LabelFiles(folder, choices), None
     reader = None
     try:
-        reader = FolderReader(folder, None, known)
+        reader = FolderReader(folder, None, known, choices.kind.bare_label)
         by_folder = reader.read()
     except PacklightError as error:
         by_folder, failure = Reading("", {}), error
@@ -132,7 +144,10 @@ def _of_folder(folder: Folder, choices: Choices, known: Collection[str]) -> tupl
                 {f"layout: {layout}": "the folders are right"}
                 | {f"table: {folder.relative(str(one.file))}": "the table is right" for one in tables},
             )
-        return Reading(files.description(tables), by_table, files.notes), files.with_groups or tables
+        column = next(filter(None, (table.label_column for table in tables)), None)
+        return Reading(
+            files.description(tables), by_table, files.notes, column=column
+        ), files.with_groups or tables
     if failure:
         raise PacklightError("\n".join([str(failure), *files.notes]))
     by_folder.notes += files.notes

@@ -39,9 +39,15 @@ _WHAT: dict[Layout, str] = {
 
 
 class FolderReader:
-    """Reads `root` as `layout`, or finds which it has. `known` are names that are certainly classes."""
+    """Reads `root` as `layout`, or finds which it has. `known` are names that are certainly classes.
 
-    def __init__(self, root: Folder, layout: Layout | None, known: Collection[str]) -> None:
+    Any `bare` label is that of training images which lie in no class's folder.
+    """
+
+    def __init__(
+        self, root: Folder, layout: Layout | None, known: Collection[str], bare: str | None = None
+    ) -> None:
+        self._bare = bare
         root = root.without(lambda name: means_unlabelled(name) and name not in known)
         self._root, self._is_sure, self._known = root, layout is not None, set(known)
         self._reading, self._top = Reading("", {}), unwrapped(root, known)
@@ -153,6 +159,9 @@ class FolderReader:
                 path: Label(name, split) for path, name in names.items() if not means_unlabelled(name)
             }
             return
+        if self._bare and split in (None, "train") and self.layout != "file_names":
+            self._add(folder, Label(self._bare, split))
+            return
         if not names or (split and self._known):
             return
         if self.layout == "file_names":
@@ -164,7 +173,7 @@ class FolderReader:
                 f"{cause} Each file name may start with a class.",
                 {"layout: file_names": f"the classes are {listing(classes, 5)}"},
             )
-        raise PacklightError(f"{cause} {EXPECTED}")
+        raise PacklightError(f"{cause} {EXPECTED} If all its images are good ones, set `target: normal`.")
 
     def _refuse_doubtful(self, folder: Folder) -> None:
         """Refuse folders that may be something else than classes."""

@@ -27,9 +27,8 @@ def add_groups(reading: Reading, tables: Sequence[Table], choices: Choices, root
         if not groups:
             return
         source = f"the column {next(iter(found)).group_column!r}"
-    by_class = Counter(
-        label for label, _ in {(reading.labels[file].name, own) for file, own in groups.items()}
-    )
+    pairs = {(choices.kind.competes and reading.labels[file].name, own) for file, own in groups.items()}
+    by_class = Counter(label for label, _ in pairs)
     if not choices.grouping and 2 * sum(count > 1 for count in by_class.values()) <= len(by_class):
         reading.notes.append(f"Most classes have one value in {source}, so it is not taken for groups.")
         return

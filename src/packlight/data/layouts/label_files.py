@@ -81,7 +81,12 @@ class LabelFiles:
             if file.suffix.lower() not in (".parquet", *SPREADSHEETS) and not table.has_given_group:
                 self._understood.remove(file)
             return
-        if columns.labels and not table.names_files and not table.repeats_labels():
+        if (
+            columns.labels
+            and not table.names_files
+            and not table.repeats_labels()
+            and self._choices.kind.competes
+        ):
             return  # A list of the classes, whose numbers happen to be images' names too.
         (self.unsure if columns.is_guess and not names_labels(file) else self.sure).append(table)
 

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, get_args
 
 from packlight.errors import PacklightError, listing, require
 from packlight.images.listing import path_order
+from packlight.targets import Target, target_named
 
 Layout = Literal["classes", "splits", "splits_in_classes", "inner_classes", "file_names"]
 GROUPING = ("group_column", "group_pattern")
@@ -24,8 +25,10 @@ class Choices:
     split_column: str | None = None
     group_column: str | None = None
     group_pattern: str | None = None
+    target: str | None = None
 
     def __post_init__(self) -> None:
+        target_named(self.target)
         known = get_args(Layout)
         require(
             self.layout in (None, *known), f"there is no layout {self.layout!r}. Choose {listing(known)}."
@@ -42,7 +45,11 @@ class Choices:
 
     @classmethod
     def of(cls, settings: object) -> "Choices":
-        return cls(**{name: getattr(settings, name) for name in cls.__dataclass_fields__})
+        return cls(**{name: getattr(settings, name, None) for name in cls.__dataclass_fields__})
+
+    @property
+    def kind(self) -> type[Target]:
+        return target_named(self.target)
 
     @property
     def grouping(self) -> dict[str, str]:
@@ -82,6 +89,8 @@ class Reading:
     left_out: list[str] = field(default_factory=list)  # The images that have no label.
     empty: list[str] = field(default_factory=list)  # Folders of training classes that have no images.
     groups: dict[str, str] = field(default_factory=dict)  # By image file.
+    column: str | None = None  # A table's name for the labels.
+    target: str | None = None  # If the user or the labels have chosen one.
 
     @property
     def splits(self) -> set[str | None]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -9,14 +10,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 from packlight.data.layouts.columns import YES, YES_OR_NO, ColumnFinder, Columns, is_incidental
-from packlight.data.layouts.label_text import SEVERAL, class_name, refuse_combinations
+from packlight.data.layouts.label_text import (
+    SEVERAL,
+    SeveralLabels,
+    class_name,
+    combination,
+    label_lists,
+    spelled_list,
+)
 from packlight.data.layouts.locating import Locator, Wanted, beside, is_absolute, is_file
 from packlight.data.layouts.names import means_unlabelled, split_in
-from packlight.data.layouts.reading import Choices
+from packlight.data.layouts.reading import Choices, ambiguous
 from packlight.data.layouts.sheets import read_sheet
 from packlight.data.layouts.unread import could_be_other_labels
 from packlight.errors import PacklightError, listing, require
 from packlight.images.listing import composed, has_image_suffix
+from packlight.targets import TARGETS
+from packlight.targets.protocol import LISTED
 
 _NOT_LABELS = re.compile(r"submission|sample_?sub|predictions?|\bpreds?\b", re.IGNORECASE)
 # They only look like the ids of images.
@@ -133,16 +143,24 @@ class Table:
         self._files_read = files
         for line, file, label, split in zip(self._lines, files, labels, splits, strict=True):
             earlier, earlier_line = listed.setdefault(file, (Row(label, split), line)) if file else (None, 0)
-            if earlier and earlier != (label, split):
+            if (
+                file and earlier and earlier.split == split and self._choices.kind.takes_lists
+            ):  # A row a label.
+                listed[file] = Row((earlier.label or "") + (label or "") or None, split), earlier_line
+            elif earlier and earlier != (label, split):
                 raise PacklightError(
                     f"{self._at(line)}: {self._unit} {earlier_line} has this image with another "
                     + ("split." if earlier.label == label else f"label. {SEVERAL}.")
                 )
-        if repeats := sum(map(bool, files)) - len(listed):
+        if (repeats := sum(map(bool, files)) - len(listed)) and not self._choices.kind.takes_lists:
             self.notes.append(
                 f"{repeats:,} row(s) of {self.file.name} repeat an earlier one, and count once."
             )
         return {file: row for file, (row, _) in listed.items()}
+
+    @property
+    def label_column(self) -> str | None:
+        return self._header[self.columns.labels[0]] if len(self.columns.labels) == 1 else None
 
     @property
     def has_given_group(self) -> bool:
@@ -167,21 +185,42 @@ class Table:
         return f"{self.file}, {self._unit} {line}"
 
     def _labels(self) -> list[str | None]:
-        numbers, where = self.columns.labels, str(self.file)
-        if len(numbers) != 1:
+        numbers, takes_lists = self.columns.labels, self._choices.kind.takes_lists
+        cells = self._cells[numbers[0]] if numbers else []
+        if len(numbers) != 1 or (
+            takes_lists and any(cells) and {cell.lower() for cell in cells} <= YES_OR_NO
+        ):
             return [self._hot(numbers, row) for row in range(len(self._lines))]
-        cells = self._cells[numbers[0]]
         first_lines = dict(zip(reversed(cells), reversed(self._lines), strict=True))
-        names = {cell: class_name(cell, self._at(first_lines[cell])) for cell in dict.fromkeys(cells)}
+        if takes_lists:
+            names = label_lists(dict.fromkeys(cells), str(self.file))
+        else:
+            names = {cell: self._single(cell, first_lines[cell]) for cell in dict.fromkeys(cells)}
         labels = [names[cell] for cell in cells]
-        if self._choices.label_column is None:
-            refuse_combinations(set(filter(None, labels)), where)
+        if not (self._choices.label_column or self._choices.target):
+            self._look_for_lists(Counter(filter(None, labels)))
         if missing := [cell for cell, name in names.items() if not name]:
             self.notes.append(
                 f"{sum(not label for label in labels):,} row(s) of {self.file.name} have no label "
                 f"({listing(missing)}), from {self._unit} {first_lines[missing[0]]} on."
             )
         return labels
+
+    def _single(self, cell: str, line: int) -> str | None:
+        if (listed := spelled_list(cell)) is not None and len(listed) > 1:
+            self._found_several(f"{self._at(line)}: {cell} is a list of labels.")
+        return class_name(cell if listed is None else "".join(listed), self._at(line))
+
+    def _look_for_lists(self, counts: Counter[str]) -> None:
+        """Cells such as `3,5` could be lists, and could be meant for another target."""
+        if example := combination(set(counts)):
+            rivals = [kind for kind in TARGETS.values() if kind.may_be_meant(counts, self.label_column)]
+            kinds = [*rivals, *(kind for kind in TARGETS.values() if kind.takes_lists)]
+            readings = {f"target: {kind.name}": kind.meaning for kind in kinds}
+            raise ambiguous(f"{self.file}: {example!r} may be a list.", readings) if rivals else SeveralLabels
+
+    def _found_several(self, cause: str) -> None:
+        raise PacklightError(f"{cause} {SEVERAL}.") if self._choices.target else SeveralLabels
 
     def _hot(self, numbers: list[int], row: int) -> str | None:
         if odd := [n for n in numbers if self._cells[n][row].lower() not in YES_OR_NO]:
@@ -190,11 +229,10 @@ class Table:
                 "where a one-hot column has 0 or 1. If one column is the label, name it with `label_column`."
             )
         hot = [self._header[n] for n in numbers if self._cells[n][row].lower() in YES]
+        if numbers and self._choices.kind.takes_lists:
+            return None if any(map(means_unlabelled, hot)) else LISTED + LISTED.join(map(composed, hot))
         if len(hot) > 1:
-            raise PacklightError(
-                f"{self._at(self._lines[row])}: the image has the labels {listing(hot)}. {SEVERAL}. "
-                "To learn one of those columns, name it with `label_column`."
-            )
+            self._found_several(f"{self._at(self._lines[row])}: the image has the labels {listing(hot)}.")
         return hot[0] if hot and not means_unlabelled(hot[0]) else None
 
     def _splits(self) -> list[str | None]:

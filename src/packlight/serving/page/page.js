@@ -51,16 +51,29 @@ function guess(entry, line) {
   return item;
 }
 
+const digits = (value) => value.toLocaleString("en", { maximumSignificantDigits: 4 });
+
+// An answer's heading, and the scores to list under it.
+function worded(line) {
+  if ("value" in line) return [`${digits(line.value)} (90%: ${digits(line.low)} to ${digits(line.high)})`, []];
+  if ("anomalous" in line) return [line.anomalous ? "Anomalous" : "Normal", [{ label: "anomaly score", score: line.score }]];
+  if (!line.scores) return [line.label, line.top_k];
+  const ranked = Object.entries(line.scores).map(([label, score]) => ({ label, score }));
+  ranked.sort((one, other) => other.score - one.score);
+  return [line.labels.join(", ") || "No label", ranked.filter(({ label }, place) => place < 5 || line.labels.includes(label))];
+}
+
 function show({ card, line, problem }) {
   const part = (selector) => card.querySelector(selector);
-  const stranger = line?.known === false;
+  const stranger = line?.known === false && !line.anomalous; // A large defect makes any image unknown.
+  const [heading, entries] = line ? worded(line) : [problem ? "No answer" : "…", []];
   card.classList.toggle("stranger", stranger);
-  part("h2").textContent = stranger ? "None of these" : (line?.label ?? (problem ? "No answer" : "…"));
+  part("h2").textContent = stranger ? "None of these" : heading;
   part(".task").textContent = line ? `${stranger ? "Nearest task" : "Task"}: ${line.task}` : "";
   part(".doubt").hidden = !stranger;
   part(".problem").textContent = problem ?? "";
   part(".retry").hidden = !problem;
-  part("ol").replaceChildren(...(line?.top_k ?? []).map((entry) => guess(entry, line)));
+  part("ol").replaceChildren(...entries.map((entry) => guess(entry, line)));
   Object.assign(part(".heat"), { hidden: !(line?.heat_map && byId("heat").checked), src: line?.heat_map ?? "data:," });
   if (line?.picture) Object.assign(part("img"), { hidden: false, src: line.picture });
 }

@@ -20,11 +20,13 @@ from packlight.training.schedule import Progress
 
 
 class Checkpoints(Callback):
-    """Writes `last.ckpt` before the first epoch and after each, and with `keeps_best` also `best.ckpt`."""
+    """Writes `last.ckpt` before the first epoch and after each, and with `best_by` also `best.ckpt`."""
 
-    def __init__(self, progress: Progress, record: Record, keeps_best: bool, journal: Journal | None) -> None:
+    def __init__(
+        self, progress: Progress, record: Record, best_by: str | None, journal: Journal | None
+    ) -> None:
         self._journal = journal
-        self._progress, self._record, self._keeps_best = progress, record, keeps_best
+        self._progress, self._record, self._best_by = progress, record, best_by
 
     def setup(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         plugin = trainer.strategy.checkpoint_io
@@ -46,8 +48,8 @@ class Checkpoints(Callback):
     def on_train_epoch_end(self, trainer: Trainer, _: LightningModule) -> None:
         if self._progress.position.mid_epoch:
             return
-        top1 = self._record.epochs[-1].get("val_top1", -1.0)
-        if self._keeps_best and top1 > self._record.best_top1:
+        top1 = self._record.epochs[-1].get(self._best_by or "", -1.0)
+        if top1 > self._record.best_top1:
             self._record.best_top1 = top1
             _save(trainer, run_files.BEST_CHECKPOINT)
         self._save_last(trainer)

@@ -16,6 +16,7 @@ from packlight.data.datamodule import data_of
 from packlight.networks.head_fitting import balanced
 from packlight.networks.state import evaluating
 from packlight.results.record import Record
+from packlight.targets import Target
 from packlight.training.part import Part
 from packlight.training.schedule import Phase, Progress
 
@@ -36,16 +37,17 @@ class CollapseGuard(Part):
         progress: Progress,
         record: Record,
         network_of: Callable[[str], Any],
+        target_of: Callable[[str], Target],
         tensors: Callable[[Phase], list[Tensor]],
     ) -> None:
         self._adapter, self._progress, self._record = adapter, progress, record
-        self._network_of, self._tensors = network_of, tensors
+        self._network_of, self._target_of, self._tensors = network_of, target_of, tensors
 
     def on_train_epoch_start(self, *_: Any) -> None:
         self._other = [tensor.detach().clone() for tensor in self._tensors(self._progress.phase)]
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if not trainer.is_last_batch or not self._has_one_answer():
+        if not trainer.is_last_batch or self._progress.phase.name == "fit" or not self._has_one_answer():
             return
         self._swap()
         if self._has_one_answer():  # It was no better before, so this epoch is not to blame.
@@ -56,7 +58,7 @@ class CollapseGuard(Part):
             if own.intersection(group["params"]):
                 group["lr_factor"] = group.get("lr_factor", 1) / 2  # A checkpoint keeps it.
         self._record.note(task, epochs_undone=self._record.tasks[task].get("epochs_undone", 0) + 1)
-        log.warning("Task %r collapsed to one class. That epoch is undone, and the rate is halved.", task)
+        log.warning("Task %r collapsed to one answer. That epoch is undone, and the rate is halved.", task)
 
     def _has_one_answer(self) -> bool:
         task, data, strategy = self._progress.phase.task, data_of(self.trainer), self.trainer.strategy
@@ -64,8 +66,8 @@ class CollapseGuard(Part):
         network = self._network_of(task)
         with evaluating(network):
             batches = data.images_at(task, "train", chosen, strategy.root_device)
-            answers = torch.cat([network(batch).argmax(1) for batch in batches])
-        return strategy.broadcast(len(answers.unique()) == 1)
+            outputs = torch.cat([network(batch) for batch in batches])
+        return strategy.broadcast(self._target_of(task).has_collapsed(outputs))
 
     @torch.no_grad()
     def _swap(self) -> None:

@@ -13,9 +13,9 @@ from packlight.data.samples import Samples
 from packlight.images.decoding import UnreadableImageError
 from packlight.inference.amending import images_to_measure, measure
 from packlight.inference.answers import Asking
-from packlight.inference.intervals import interval
 from packlight.inference.labelling import Labeller
 from packlight.inference.pack import Pack
+from packlight.metrics.intervals import interval
 from packlight.networks.state import State
 from packlight.pack.records import STATISTICS, Contents
 from packlight.results.record import WITHOUT_TASK, Record
@@ -77,7 +77,7 @@ class ScoresWithoutTask(Part):
 def scores_without_task(
     pack: Pack, images: Mapping[str, Samples], device: torch.device
 ) -> dict[str, dict[str, Any]]:
-    """By task, the share of its images that get both task and class right, and the tasks that others get."""
+    """By task, the share of its images that get task and any class right, and the tasks that others get."""
     if len(pack.tasks) < 2 or not all(task.parts.get(STATISTICS) for task in pack.contents.tasks):
         return {}
     labeller, most, scores = (
@@ -86,6 +86,7 @@ def scores_without_task(
         {},
     )
     for name, every in images.items():
+        competes = labeller.targets[name].competes
         samples, classes = (
             every.take(np.linspace(0, len(every) - 1, min(most, len(every)), dtype=int)),
             pack.classes(name),
@@ -95,11 +96,12 @@ def scores_without_task(
         for line, label, group in zip(lines, samples.labels, samples.group_numbers, strict=True):
             if isinstance(line, UnreadableImageError):  # It was there when the run began.
                 continue
-            hits.append((line["task"], line["label"]) == (name, classes[label]))
+            hits.append(line["task"] == name and (not competes or line["label"] == classes[label]))
             groups.append(group)
             others[line["task"]] += 1
         if hits:
             del others[name]
             found = sum(hits) / len(hits), interval(np.array(hits), np.array(groups)), len(hits)
-            scores[name] = dict(zip(WITHOUT_TASK, (*found, dict(others.most_common())), strict=True))
+            keys = WITHOUT_TASK[:4] if competes else (WITHOUT_TASK[4], *WITHOUT_TASK[1:4])
+            scores[name] = dict(zip(keys, (*found, dict(others.most_common())), strict=True))
     return scores

@@ -1,5 +1,6 @@
 """Ends a phase early, once training has stopped helping on held-out training images."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -20,7 +21,7 @@ from packlight.training.scoring import Scorer
 
 @dataclass
 class _Best:
-    top1: float = -1.0
+    top1: float = -math.inf
     epoch: int = 0
     tensors: list[Tensor] = field(default_factory=list)
 
@@ -57,10 +58,17 @@ class Patience(Part):
         if not trainer.is_last_batch:
             return
         phase, epoch = self._progress.locate()
-        scores = self._scorer.evaluate(phase.tasks, HELD_SPLIT).items()
-        top1 = fmean(own["balanced_top1" if self._tasks[task].lopsided else "top1"] for task, own in scores)
-        self._record.epochs[-1]["held_out_top1"] = top1
-        log_by_task(trainer, phase.task, {"held_out_top1": top1})
+        if phase.name == "fit":
+            return
+        scores, key = (
+            self._scorer.evaluate(phase.tasks, HELD_SPLIT),
+            self._scorer.target_of(phase.tasks[0]).merit,
+        )
+        top1 = fmean(
+            own["balanced_top1" if self._tasks[task].lopsided else key] or 0 for task, own in scores.items()
+        )
+        self._record.epochs[-1][f"held_out_{key}"] = top1
+        log_by_task(trainer, phase.task, {f"held_out_{key}": top1})
         if not self._is_settled(phase, (epoch + 1) / phase.epochs):
             return
         if top1 > self._best.top1:

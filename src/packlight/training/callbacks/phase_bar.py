@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
 from packlight.data.datamodule import data_of
+from packlight.metrics.names import METRICS
 from packlight.report.text import printable
 from packlight.training.schedule import Phase, Progress
 from packlight.training.scoring import Scorer
@@ -52,8 +53,10 @@ class PhaseBar(ProgressBar):
 
     def on_train_epoch_end(self, *_: Any) -> None:
         phase, epoch = self._progress.locate()
-        if self._bar is not None and (top1 := self._scorer.means.get("val_top1")) is not None:
-            self._bar.set_postfix_str(f"epoch {epoch + 1}/{phase.epochs}, top-1 {top1:.1%}", refresh=False)
+        key = self._scorer.target_of(phase.tasks[-1]).metric
+        if self._bar is not None and (score := self._scorer.means.get(f"val_{key}")) is not None:
+            latest = f"{METRICS[key].title} {METRICS[key].text(score)}"
+            self._bar.set_postfix_str(f"epoch {epoch + 1}/{phase.epochs}, {latest}", refresh=False)
         if epoch + 1 == phase.epochs:
             self._close()
 

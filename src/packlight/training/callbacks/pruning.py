@@ -33,13 +33,13 @@ class Pruning(Part):
         pruned: Collection[str],
         steps: int,
         budget: float | None,
-        top1: Callable[[str], float],
+        merit: Callable[[str], float],
         recalibrate: Callable[[Phase], None],
         criterion: str,
         passes: Callable[[str], Iterable[object]],
     ) -> None:
         self._ledger, self._progress, self._record, self._pruned = ledger, progress, record, pruned
-        self._steps, self._budget, self._top1, self._recalibrate = steps, budget, top1, recalibrate
+        self._steps, self._budget, self._merit, self._recalibrate = steps, budget, merit, recalibrate
         self._criterion, self._passes = criterion, passes
 
     def _scores(self, task: str) -> Callable[[str, Tensor], Tensor] | None:
@@ -58,7 +58,7 @@ class Pruning(Part):
 
     def on_phase_end(self, _: Any, phase: Phase) -> None:
         if phase.name == "train" and phase.task in self._pruned:
-            self._note_top1(phase.task, "before_pruning")
+            self._note_merit(phase.task, "before_pruning")
 
     def on_phase_start(self, _: Any, phase: Phase) -> None:
         if phase.name == "retrain":
@@ -84,7 +84,7 @@ class Pruning(Part):
             self._ledger.prune(ratio, self._scores(phase.task))
             self._record.note(phase.task, prune_ratio=ratio)
         if phase.prune and step == self._steps:
-            self._note_top1(phase.task, "after_pruning")
+            self._note_merit(phase.task, "after_pruning")
 
     def _prune_within_budget(self, phase: Phase, budget: float) -> None:
         results, ledger = self._record.tasks[phase.task], self._ledger
@@ -100,13 +100,13 @@ class Pruning(Part):
 
         def is_affordable(ratio: float) -> bool:
             prune(ratio)
-            return round(results["before_pruning"] - self._top1(phase.task), 9) <= budget
+            return round(results["before_pruning"] - self._merit(phase.task), 9) <= budget
 
         ratio = furthest_ratio(results["prune_ratio"], phase.prune, is_affordable)
         prune(ratio)
         results["prune_ratio"] = ratio
 
-    def _note_top1(self, task: str, moment: str) -> None:
-        measured = {moment: self._top1(task)}
+    def _note_merit(self, task: str, moment: str) -> None:
+        measured = {moment: self._merit(task)}
         self._record.note(task, **measured)
         log_by_task(self.trainer, task, measured)

@@ -13,7 +13,6 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from packlight.data.datamodule import data_of
 from packlight.errors import BrokenSealError, PacklightError
 from packlight.images.decoding import UnreadableImageError
-from packlight.inference.intervals import compare
 from packlight.pack.format import save_pack
 from packlight.pack.records import Contents
 from packlight.packnet.ownership import count_by_owner
@@ -61,22 +60,28 @@ class BoundaryScores(Part):
                 log.warning("Task %r keeps the score that it had, because %s", name, error)
                 continue
             measured.append(name)
-            record.confusion[name] = scores.pop("confusion_counts")
+            record.confusion |= {name: counts} if (counts := scores.pop("confusion_counts", None)) else {}
             record.note(name, **scores)
             self._compare_with_old(name)
-            log_by_task(self.trainer, name, {"top1": scores["top1"]})
+            log_by_task(
+                self.trainer, name, {} if scores["score"] is None else {scores["metric"]: scores["score"]}
+            )
         for name in ended:
             record.note(name, **self._notes(name))
             if "after_pruning" in record.tasks[name]:
-                record.note(name, after_retraining=record.tasks[name]["top1"])
-        record.matrix[task] = {name: record.tasks[name]["top1"] for name in measured}
+                record.note(name, after_retraining=record.tasks[name][self._scorer.target_of(name).merit])
+        record.note_row(task, measured)
 
     def _compare_with_old(self, task: str) -> None:
         """An updated task and the one that it replaces, unless their images differ after a resume."""
-        before, hits = self._record.tasks[task].pop(HITS_BEFORE, ()), self._scorer.hits[task]
-        if len(before) == len(hits):
-            groups = data_of(self.trainer).tasks[task].stores["val"].samples.group_numbers
-            self._record.note(task, against_old=compare(hits, np.array(before), groups)._asdict())
+        before, marks = self._record.tasks[task].pop(HITS_BEFORE, ()), self._scorer.marks[task]
+        if len(before) == len(marks):
+            val, target = (
+                data_of(self.trainer).tasks[task].stores["val"].samples,
+                self._scorer.target_of(task),
+            )
+            if found := target.compare(marks, np.array(before), val.truth, val.group_numbers):
+                self._record.note(task, against_old=found._asdict())
 
 
 class ResultFiles(Part):

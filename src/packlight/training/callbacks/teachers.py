@@ -48,6 +48,10 @@ class Teachers(Part):
 
     def add(self, task: str, info: TaskInfo, plan: TeacherPlan, load: Callable[[], Teacher]) -> Distillation:
         """Check a task's teacher against the student, and print the terms of the loss."""
+        require(
+            info.as_target().competes or not any(map(plan.losses.get, SAME_CLASS_LOSSES)),
+            f"kd and dkd compare classes, and the task's target is {info.target}. Use vid or vid_lp.",
+        )
         images, head = self._multihead.blank_images(2, info.preprocess.shape), self._multihead.heads[task]
         student = Survey(self._multihead.backbone, images, "student")
         features: Any = head.in_features
@@ -142,7 +146,7 @@ class Teachers(Part):
             if mixer:  # Labelled images mix only with each other, so that their labels are known.
                 images = torch.cat([mixer(own) for own in images.tensor_split([len(labels)]) if len(own)])
             views.append(images)
-        weighted = [(labels, 1 - mixer.share), (labels.roll(1), mixer.share)] if mixer else [(labels, 1.0)]
+        weighted = [(labels, 1 - mixer.share), (labels.roll(1, 0), mixer.share)] if mixer else [(labels, 1.0)]
         return Shown(views[0], weighted, views[-1])
 
     def added_loss(self, step: Step) -> AddedLoss:

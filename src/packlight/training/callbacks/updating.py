@@ -8,11 +8,11 @@ import torch
 from packlight.data.batches import Batches, Shard, plan_evaluation
 from packlight.data.datamodule import data_of
 from packlight.data.recognising import is_unseen
-from packlight.data.samples import Samples
 from packlight.data.store import Store
 from packlight.inference.pack import Pack
 from packlight.networks.classifier import as_floats
 from packlight.results.record import HITS_BEFORE, Record
+from packlight.targets.protocol import defined
 from packlight.training.part import Part
 
 
@@ -27,14 +27,23 @@ class ScoresBeforeUpdate(Part):
         data, device = data_of(self.trainer), self.trainer.strategy.root_device
         while self._tasks:
             name = self._tasks.pop()
-            task, known = data.tasks[name], self._old.classes(name)
-            results = self._old.task(name).results
-            if set(task.classes) <= set(known) and is_unseen(task.splits, data.choices(name), results):
-                samples, places = task.stores["val"].samples, np.array([*map(known.index, task.classes)])
-                store = Store(Samples(samples.items, places[samples.labels]), self._old.preprocess(name))
-                network, hits = self._old.network(name).to(device), list[int]()
+            task, old = data.tasks[name], self._old.task(name)
+            target = old.as_target()
+            knows = set(task.classes) <= set(old.classes) if target.competes else task.classes == old.classes
+            if (
+                task.target == old.target
+                and knows
+                and is_unseen(task.splits, data.choices(name), old.results)
+            ):
+                samples = task.stores["val"].samples.relabelled(
+                    [*map(old.classes.index, task.classes)], len(old.classes)
+                )
+                network, store, rows = self._old.network(name).to(device), Store(samples, old.preprocess), []
                 for batch in Batches(plan_evaluation(name, store, task.batch_size, Shard()), data.workers):
-                    labels = network(as_floats(batch.pixels.to(device))).argmax(1).cpu()
-                    hits += (labels == batch.labels).int().tolist()
-                self._record.note(name, before_update=sum(hits) / len(hits), **{HITS_BEFORE: hits})
+                    rows.append(
+                        target.rows(network(as_floats(batch.pixels.to(device))).float().cpu(), batch.labels)
+                    )
+                marks = target.marks(torch.cat(rows).numpy(), samples.truth)
+                before = defined(target.main(marks, samples.truth)(np.ones(len(marks))))
+                self._record.note(name, before_update=before, **{HITS_BEFORE: marks.tolist()})
         vars(self).pop("_old", None)

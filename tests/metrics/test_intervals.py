@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from packlight.inference.intervals import compare, interval, mean_interval
+from packlight.metrics.intervals import compare, interval, mean_interval
 
 TRIALS = 1000
 

@@ -1,4 +1,4 @@
-"""The one scorer: top-1, top-5 and the confusion matrix, and what that says of each class."""
+"""The scores of classes: top-1, top-5 and the confusion matrix, and what that says of each class."""
 
 import decimal
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from packlight.inference.intervals import interval
+from packlight.metrics.intervals import interval
 
 TOP_K = 5
 _RECALLS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.99, 1.0)

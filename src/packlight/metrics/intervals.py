@@ -1,12 +1,18 @@
 """How far a score may be from the truth, and whether two scores differ. Images of a group count together."""
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
+
+from packlight.metrics.names import METRICS, TOP1
 
 _TAIL = 0.025  # On each side of a 95% interval.
+_DRAWS = 400
+Weighted = Callable[[np.ndarray], float]  # A score, given a weight for each image. NaN is undefined.
 
 
 def interval(hits: np.ndarray, groups: np.ndarray) -> list[float]:
@@ -36,18 +42,21 @@ def mean_interval(scores: Sequence[float], intervals: Sequence[Sequence[float]])
 
 
 class Comparison(NamedTuple):
-    """One model's top-1 less another's, on the same images."""
+    """One model's score less another's, on the same images."""
 
     difference: float
     difference_interval: list[float]
     p_value: float
 
-    def in_words(self, one: str, other: str) -> str:
-        low, high = (f"{100 * end:+.1f}" for end in self.difference_interval)
-        found = f"{100 * self.difference:+.1f} points (95%: {low} to {high}, p = {self.p_value:.2g})"
+    def in_words(self, one: str, other: str, key: str = TOP1) -> str:
+        metric = METRICS[key]
+        change, low, high = map(metric.change, (self.difference, *self.difference_interval))
+        unit = "points" if metric.is_share else f"in {metric.title}"
+        found = f"{change} {unit} (95%: {low} to {high}, p = {self.p_value:.2g})"
         if self.p_value >= 2 * _TAIL:
             return f"{one} may be no different from {other}: {found}."
-        return f"{one} is {'better' if self.difference > 0 else 'worse'} than {other}: {found}."
+        is_better = (self.difference > 0) == metric.is_share
+        return f"{one} is {'better' if is_better else 'worse'} than {other}: {found}."
 
 
 def compare(hits: np.ndarray, others: np.ndarray, groups: np.ndarray) -> Comparison:
@@ -74,6 +83,44 @@ def compare(hits: np.ndarray, others: np.ndarray, groups: np.ndarray) -> Compari
     return Comparison(
         float(leads.sum().round() / len(hits)), ends, float(min(2 * chances[: fewer + 1].sum(), 1))
     )
+
+
+def resampled_interval(score: Weighted, groups: np.ndarray) -> list[float] | None:
+    """The 95% interval of any score, by a bootstrap over groups. One group gives none."""
+    found = [own for own in map(score, _draws(groups)) if not np.isnan(own)]
+    return np.quantile(found, [_TAIL, 1 - _TAIL]).tolist() if found and groups.min() < groups.max() else None
+
+
+def resampled_comparison(ours: Weighted, theirs: Weighted, groups: np.ndarray) -> Comparison | None:
+    """By the same bootstrap, with both models on each draw."""
+
+    def lead(weights: np.ndarray) -> float:
+        return ours(weights) - theirs(weights)
+
+    if (within := resampled_interval(lead, groups)) is None:
+        return None
+    leads = np.array([own for own in map(lead, _draws(groups)) if not np.isnan(own)])
+    fewer = min((leads <= 0).sum(), (leads >= 0).sum())
+    return Comparison(
+        float(lead(np.ones(len(groups)))), within, float(min(2 * (fewer + 1) / (len(leads) + 1), 1))
+    )
+
+
+def upper_limit(ascending: Tensor, rate: float) -> float:
+    """The value within which this share of further ones lie."""
+    # Of m sorted values, a new one is below the k-th with probability k / (m + 1).
+    values, count = ascending.double(), len(ascending)
+    if (place := rate * (count + 1)) <= count:
+        return float(values.quantile(max(place - 1, 0) / max(count - 1, 1)))
+    tail = values[count // 2 :]  # Beyond the largest, the upper half goes on exponentially.
+    return float(tail[-1] - (tail - tail[0]).mean() * math.log((count + 1) * (1 - rate)))
+
+
+def _draws(groups: np.ndarray) -> Iterator[np.ndarray]:
+    """How often each image is drawn, in each of the same few draws of as many groups."""
+    chance, (names, numbers) = np.random.default_rng(0), np.unique(groups, return_inverse=True)
+    for _ in range(_DRAWS):
+        yield np.bincount(chance.integers(len(names), size=len(names)), minlength=len(names))[numbers]
 
 
 def _by_group(values: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
