@@ -1,6 +1,7 @@
 """The serving figures of docs/measurements.md: batches of mixed tasks, and the real server.
 
-Tasks have random low-rank factors and gains, at the default rank, and no statistics.
+Tasks have random low-rank factors and gains, at the default rank. `answers` and `servers` give them
+statistics too, as `fit` does, each from images of its own kind.
 """
 
 import argparse
@@ -17,11 +18,12 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from http.client import HTTPConnection
 from pathlib import Path
 from threading import Thread
 
+import numpy as np
 import peft
 import torch
 from timing import DEVICE, alternate, header, row, seconds
@@ -29,20 +31,27 @@ from torchvision.transforms.functional import to_pil_image
 from urllib3 import encode_multipart_formdata
 
 from packlight.adapters import LowRank
+from packlight.data.samples import Samples
+from packlight.images.augment import as_batch
+from packlight.images.decoding import as_item, scaled_pixels
+from packlight.inference.amending import batches_of, measure
 from packlight.inference.pack import Pack, load_pack
 from packlight.networks.backbones import BackboneSpec, build_backbone, sized
 from packlight.networks.classifier import Preprocess
+from packlight.networks.stages import before_first_stage
 from packlight.networks.state import state_of
+from packlight.pack.editing import amended
 from packlight.pack.ledger import Ledger
 from packlight.pack.records import TaskRecord
 from packlight.pack.seal import seal_on_base
 from packlight.runs.hardware import keep_freed_memory
+from packlight.runs.paths import DEFAULT_ARGS, DEFAULT_BASE, DEFAULT_SIZE
 from packlight.training.adapter_choice import default_rank
 
 # The image size, the rounds, and the images in a batch, each of another task. The last is for a GPU.
 NETWORKS = {
-    "resnet18": (64, 60, 32),
-    "vit_small_patch16_224": (224, 8, 32),
+    "resnet18.a1_in1k": (64, 60, 32),
+    DEFAULT_BASE: (DEFAULT_SIZE, 10, 32),
     "vit_base_patch16_224": (224, 10, 256),
 }
 CLIENTS, MANY = 32, 1000
@@ -50,12 +59,16 @@ CLIENTS, MANY = 32, 1000
 
 def random_pack(name: str, size: int, count: int) -> tuple[Pack, int]:
     """A pack of `count` tasks, and their rank."""
-    built = build_backbone(sized(BackboneSpec(name), size), size)
+    spec = BackboneSpec(name, DEFAULT_ARGS if name == DEFAULT_BASE else {})
+    built = build_backbone(sized(spec, size), size, pretrained="." in name)
+    early = before_first_stage(built.network.eval(), torch.zeros(1, 3, size, size))
+    unadapted = {key for key, own in built.network.named_parameters() if own in early}
     ledger = Ledger(built.spec, built.network)
     ledger.keep_as_base()
-    rank = default_rank(state_of(built.network), ledger.weights(), built.features)
-    base, adapter, tasks = ledger.contents(), LowRank(ledger.weights(), rank), []
-    tables = set(adapter.leaves_alone(built.network))
+    rank = default_rank(state_of(built.network), ledger.weights(), built.features, unadapted)
+    weights = {key: own for key, own in ledger.weights().items() if key not in unadapted}
+    base, adapter, tasks = ledger.contents(), LowRank(weights, rank), []
+    tables = {*adapter.leaves_alone(built.network), *early}
     gains = [key for key, own in built.network.named_parameters() if key in base.shared and own not in tables]
     for number in range(count):
         parts = {
@@ -74,6 +87,45 @@ def random_pack(name: str, size: int, count: int) -> tuple[Pack, int]:
 
 def first(pack: Pack, count: int) -> Pack:
     return Pack(replace(pack.contents, tasks=pack.contents.tasks[:count]))
+
+
+def photo_of(kind: int, size: int) -> bytes:
+    """A JPEG of the stripes and colours of this kind of image, under noise of its own."""
+    chance = torch.Generator().manual_seed(kind)
+    waves, colours = 60 * torch.randn(2, generator=chance), torch.rand(2, 3, 1, 1, generator=chance)
+    places = torch.linspace(0, 1, size)
+    stripes = (waves[0] * places[:, None] + waves[1] * places + torch.rand(())).sin() / 2 + 0.5
+    pixels = colours[0].lerp(colours[1], stripes) + 0.05 * torch.randn(3, size, size)
+    to_pil_image(pixels.clamp(0, 1)).save(jpeg := io.BytesIO(), "JPEG")
+    return jpeg.getvalue()
+
+
+@cache
+def described(pack: Pack, name: str) -> Pack:
+    """Its first tasks, with statistics."""
+    size, _, batch = NETWORKS[name]
+    pack, labels = first(pack, batch), np.arange(20) % 10
+    for kind, task in enumerate(pack.contents.tasks):
+        batches = partial(batches_of, [as_item(photo_of(kind, size)) for _ in labels])
+        parts = measure(pack, task.name, batches, Samples(labels, labels), torch.device(DEVICE))
+        pack = Pack(amended(pack.contents, replace(task, parts=task.parts | parts)))
+    return pack
+
+
+@torch.no_grad()
+def answers(pack: Pack, _: int, name: str, __: Path) -> None:
+    (size, rounds, batch), few = NETWORKS[name], described(pack, name)
+    photos, way = [photo_of(kind, size) for kind in range(batch)], few.preprocess("task0")
+    network = few.network("task0").to(DEVICE, memory_format=torch.channels_last)
+    predictor = few.predictor(DEVICE)
+
+    def plain() -> None:
+        pixels = [scaled_pixels(as_item(one), way) for one in photos]
+        network(as_batch(pixels, way).to(DEVICE)).softmax(1).cpu()
+
+    for title, tasks in {"Named": few.tasks, "Unnamed": None}.items():
+        ours = partial(predictor.predict, photos, tasks)
+        row(f"{title} answers over the plain network", name, alternate(ours, plain, rounds // 2 + 1)[1:])
 
 
 def random_images(name: str) -> torch.Tensor:
@@ -170,20 +222,19 @@ def load(port: int, tasks: list[str], photo: bytes, clients: int, each: int, tak
 
 def servers(pack: Pack, _: int, name: str, folder: Path) -> None:
     size, rounds, batch = NETWORKS[name]
-    one, few = first(pack, 1), first(pack, batch)
-    to_pil_image(torch.rand(3, size, size)).save(jpeg := io.BytesIO(), "JPEG")
-    photo, each, busy, idle = jpeg.getvalue(), max(rounds // 4, 2), list[float](), list[float]()
+    one, few = first(pack, 1), described(pack, name)
+    photo, each, busy, idle = photo_of(0, size), max(rounds // 4, 2), list[float](), list[float]()
     with running(one, folder / "one") as one_port, running(few, folder / "few") as few_port:
         alone = partial(load, one_port, one.tasks, photo, CLIENTS, each, [])
         mixed = partial(load, few_port, few.tasks, photo, CLIENTS, each, busy)
-        row(f"Requests a second, {batch} tasks over one", name, alternate(alone, mixed, 8)[1:])
+        row(f"Requests a second, {batch} tasks over a plain network", name, alternate(alone, mixed, 8)[1:])
         row(f"Requests a second, {batch} tasks", name, [CLIENTS * each / seconds(mixed) for _ in range(3)])
         load(few_port, few.tasks, photo, 1, 100, idle)
     percentiles(f"A request among {CLIENTS} clients", name, busy)
     percentiles("A request alone", name, idle)
 
 
-PARTS = {part.__name__: part for part in (mixing, many, servers)}
+PARTS = {part.__name__: part for part in (mixing, many, answers, servers)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

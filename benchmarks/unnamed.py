@@ -53,12 +53,13 @@ class Trial:
                 )
         return torch.stack([self._seen[key] for key in keys])
 
-    def logits(self, batch: Tensor, tasks: Sequence[str]) -> list[Tensor]:
+    def passes(self, batch: Tensor, tasks: Sequence[str]) -> list[tuple[Tensor, Tensor]]:
         found = {}
         for task in set(tasks):
             rows = [row for row, name in enumerate(tasks) if name == task]
-            own = torch.nn.functional.linear(self.features(batch[rows], task), **self._records[task].head)
-            found |= zip(rows, own, strict=True)
+            features = self.features(batch[rows], task)
+            logits = torch.nn.functional.linear(features, **self._records[task].head)
+            found |= zip(rows, zip(features, logits, strict=True), strict=True)
         return [found[row] for row in range(len(tasks))]
 
     def lines(self, images_of: str, tasks: Sequence[str], plain: bool = False) -> Lines:
@@ -66,7 +67,7 @@ class Trial:
         records = {
             name: replace(self._records[name], parts={}) if plain else self._records[name] for name in tasks
         }
-        answerer, views = Answerer(records, self.features, self.logits), self._views(images_of)
+        answerer, views = Answerer(records, self.features, self.passes), self._views(images_of)
         return answerer.answers(views, [answerer.settled(None)] * len(views), Asking(1))
 
     def hits(self, task: str, lines: Lines) -> np.ndarray:

@@ -86,6 +86,8 @@ _OPENING = """\
 ## Defaults"""
 _SCALES = f"""\
 A student has no retraining. As an MLP, or without BatchNorm, its `lr` is {defaults.GENTLE_STUDENT_LR:g}.
+An MLP's `losses` are {literal(defaults.MLP_LOSSES)}. With an MLP or a teacher of other classes, a student's \
+`label_smoothing` is {defaults.SMOOTHING_UNLESS_COPYING:g}.
 Shared out, SGD's rate is {defaults.SGD_LR * defaults.PRETRAINED_SCALE:g} on pretrained weights, or else \
 {defaults.SGD_LR * defaults.FROZEN_NORM_SCALE:g} for a task whose normalisation is frozen."""
 

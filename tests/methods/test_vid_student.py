@@ -87,23 +87,26 @@ def test_unlike_students_learn_their_variances(student, settings):
 
 
 @pytest.mark.parametrize(
-    ("settings", "fade", "mix"),
+    ("settings", "taught", "mix", "smoothing"),
     [
-        ({}, 1, "cutmix"),
-        ({"model.backbone": "mlp", "model.backbone_args": {"hidden": 16}}, 0.001, "none"),
-        ({"data.tasks": TASKS[1:2]}, 0.001, "none"),
-        ({"model.fade": 0.25}, 0.25, "cutmix"),
+        ({}, [True, True], "cutmix", 0),
+        ({"model.backbone": "mlp", "model.backbone_args": {"hidden": 16}}, [True, True], "none", 0.1),
+        ({"data.tasks": TASKS[1:2]}, [True, False], "none", 0.1),
+        ({"data.tasks": TASKS[1:2], **TWO_RANKS}, [True, False], "none", 0.1),
+        ({"model.features_until": 0.5}, [True, False], "cutmix", 0),
     ],
-    ids=["alike", "mlp", "other classes", "given"],
+    ids=["alike", "mlp", "other classes", "two ranks", "given"],
 )
-def test_features_fade_where_the_student_cannot_be_its_teacher(student, settings, fade, mix):
+def test_features_of_other_classes_are_only_a_start(student, settings, taught, mix, smoothing):
     run = fit("run", {**student, **settings, "model.epochs": 2})
     (task,) = results(run)["plan"]["tasks"].values()
-    assert (task["teacher"]["mix"], results(run)["plan"]["label_smoothing"]) == (mix, 0.1 * (fade < 1))
-    for row in csv.DictReader(Path("run/metrics.csv").read_text().splitlines()):
-        features = sum(float(row[key]) for key in row if key.startswith("train_vid_"))
-        weight = task["teacher"]["losses"]["vid"] * fade ** (int(row["epoch"]) / 2)
-        total = float(row["train_task"]) + float(row.get("train_kd", 0)) + weight * features
+    assert (task["teacher"]["mix"], results(run)["plan"]["label_smoothing"]) == (mix, smoothing)
+    rows = csv.DictReader(Path("run/metrics.csv").read_text().splitlines())
+    for row, is_taught in zip(rows, taught, strict=True):
+        features = [float(row[key]) for key in row if key.startswith("train_vid_") and row[key]]
+        assert bool(features) == is_taught
+        total = float(row["train_task"]) + float(row.get("train_kd", 0))
+        total += task["teacher"]["losses"]["vid"] * sum(features)
         assert float(row["train_loss"]) == pytest.approx(total, rel=1e-4)
 
 

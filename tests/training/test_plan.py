@@ -42,7 +42,7 @@ WAYS = {
         {
             **{"lr": 0.02, "optimizer": "torch.optim.AdamW", "optimizer_args": {"weight_decay": 0.05}},
             **{"schedule": "one_cycle", "losses": {"vid": 30}, "mix": "none", "data.keep_aspect": False},
-            **{"fade": 0.001, "label_smoothing": 0.1, "mean_layers": 1},
+            **{"features_until": 0.2, "label_smoothing": 0.1, "mean_layers": 1},
         },
     ),
 }

@@ -1,7 +1,9 @@
 """A weighted sum of distillation losses, and the mean networks that it trains."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal, NamedTuple, get_args
 
 import torch
@@ -135,22 +137,25 @@ class Distiller(nn.Module):
         return {term.name: part for term, part in named if isinstance(part, VIDTerm)}
 
     def forward(
-        self, teacher: Outputs, student: Outputs, labels: Tensor, faded: float
+        self, teach: Callable[[], Outputs], student: Outputs, labels: Tensor, with_features: bool
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The weighted sum, and each term's own value with VID's estimates of mutual information.
 
-        `faded` scales the terms that do not compare classes.
+        Unless it is `with_features`, only the terms that compare classes count, and `teach` may not be run.
         """
-        values, summands = dict[str, Tensor](), []
+        values, teacher = dict[str, Tensor](), cache(teach)
+        idle = [] if with_features else [student.summary, *self.parameters()]  # DDP awaits their gradients.
+        summands = [one.flatten()[:0].sum().float() for one in idle]
         for term, part in zip(self.terms, self.parts, strict=True):
             if term.loss in SAME_CLASS_LOSSES:
-                values[term.name] = self._logit_loss(term.loss, teacher, student, labels)
+                values[term.name] = self._logit_loss(term.loss, teacher(), student, labels)
+            elif not with_features:
+                continue
             elif isinstance(part, VIDTerm):
-                values[term.name], values[f"information_{term.name}"] = part(*term.maps(teacher, student))
+                values[term.name], values[f"information_{term.name}"] = part(*term.maps(teacher(), student))
             else:
-                values[term.name] = part(*term.maps(teacher, student))
-            weight = term.weight * (1 if term.loss in SAME_CLASS_LOSSES else faded)
-            summands.append(weight * values[term.name].float())
+                values[term.name] = part(*term.maps(teacher(), student))
+            summands.append(term.weight * values[term.name].float())
         return torch.stack(summands).sum(), values
 
     def log_likelihoods(self, teacher: Outputs, student: Outputs) -> dict[str, Tensor]:

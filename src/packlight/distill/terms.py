@@ -21,6 +21,9 @@ from packlight.networks.pooling import pooled
 from packlight.networks.state import NeverHalf
 
 _LEAST_WIDTH = 64
+_COARSE = (
+    4  # The side of the map that one layer grows from a vector. An MLP cannot place details more finely.
+)
 
 
 class Means(NamedTuple):
@@ -88,11 +91,17 @@ class VIDTerm(PairTerm):
         super().__init__(teacher, student)
         self.standardises = means.standardised
         is_affine = affine or (means.layers == 1 and not self.grows)
-        self.mean = (
-            nn.Conv2d(student[0], teacher[0], 1)
-            if is_affine
-            else self.mean_network(teacher[0], student[0], means.layers, means.narrow)
-        )
+        self.mean: nn.Module
+        if is_affine:
+            self.mean = nn.Conv2d(student[0], teacher[0], 1)
+        elif means.layers == 1:  # A transposed convolution of a vector is a linear layer.
+            self.teacher_size = min(teacher[1], _COARSE), min(teacher[2], _COARSE)
+            shape = teacher[0], *self.teacher_size
+            self.mean = nn.Sequential(
+                nn.Flatten(), nn.Linear(student[0], math.prod(shape)), nn.Unflatten(1, shape)
+            )
+        else:
+            self.mean = self.mean_network(teacher[0], student[0], means.layers, means.narrow)
         self.variance = Variance(teacher[0], 1.0 if means.standardised else 5.0)
         if is_affine and means.standardised:  # It then starts as q(t), and sends the student no noise.
             for parameter in self.mean.parameters():

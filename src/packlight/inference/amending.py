@@ -20,8 +20,9 @@ from packlight.inference.pack import Pack
 from packlight.inference.routing import statistics_of
 from packlight.networks.classifier import Preprocess
 from packlight.networks.head_fitting import MOST_REGRESSED, balanced, fit_further_rows
+from packlight.networks.state import State
 from packlight.pack.editing import amended
-from packlight.pack.records import STATISTICS
+from packlight.pack.records import FAMILIAR, STATISTICS
 from packlight.targets import Target
 
 _IMAGES, _LEAST_A_CLASS, _BATCH = 5000, 20, 64
@@ -36,15 +37,20 @@ def images_to_measure(labels: np.ndarray) -> np.ndarray:
 
 def measure(
     pack: Pack, task: str, batches: Batches, chosen: Samples, device: torch.device
-) -> ClassStatistics:
-    """A task's statistics, from its training images."""
+) -> dict[str, State]:
+    """The parts that hold a task's statistics, from its training images.
+
+    Without a base, a task's own features have fitted those images too closely to say how far others lie.
+    """
     reference, own = _features(pack, task, batches, device)
     labels, groups = torch.from_numpy(chosen.labels), torch.from_numpy(chosen.group_numbers)
     head, contents = pack.task(task).head, pack.contents
     is_calibrated = contents.base and contents.spec.stages and len(head["bias"]) <= MOST_REGRESSED
     is_calibrated = is_calibrated or not pack.task(task).as_target().competes
     temperature = 1.0 if is_calibrated else fit_temperature(reference, own, head, labels, groups)
-    return ClassStatistics.measure(reference, own, labels, temperature, groups)
+    found = {STATISTICS: ClassStatistics.measure(reference, own, labels, temperature, groups)}
+    found |= {FAMILIAR: ClassStatistics.of_features(own, labels, groups)} if contents.base else {}
+    return {part: one.stored() for part, one in found.items()}
 
 
 def with_statistics(pack: Pack, task: str, images: Labelled, device: torch.device) -> Pack:
@@ -55,7 +61,7 @@ def with_statistics(pack: Pack, task: str, images: Labelled, device: torch.devic
     require(not absent, f"statistics need images of every class, and there are none of {listing(absent)}.")
     chosen = _chosen(images, target)
     found = measure(pack, task, partial(batches_of, chosen.items.tolist()), chosen, device)
-    return Pack(amended(pack.contents, replace(record, parts=record.parts | {STATISTICS: found.stored()})))
+    return Pack(amended(pack.contents, replace(record, parts=record.parts | found)))
 
 
 def with_classes(pack: Pack, task: str, images: Labelled, device: torch.device) -> Pack:
@@ -72,11 +78,14 @@ def with_classes(pack: Pack, task: str, images: Labelled, device: torch.device) 
     chosen = _chosen(images, type(record.as_target())(classes))
     labels, groups = torch.from_numpy(chosen.labels), torch.from_numpy(chosen.group_numbers)
     reference, own = _features(pack, task, partial(batches_of, chosen.items.tolist()), device)
+    parts = {STATISTICS: statistics.with_classes(reference, own, labels, groups).stored()}
+    if familiar := statistics_of(record, FAMILIAR):
+        parts[FAMILIAR] = familiar.with_features(own, labels, groups).stored()
     grown = replace(
         record,
         classes=[*record.classes, *classes],
         head=fit_further_rows(record.head, statistics.own_means, own, labels),
-        parts=record.parts | {STATISTICS: statistics.with_classes(reference, own, labels, groups).stored()},
+        parts=record.parts | parts,
         results=record.results | dict.fromkeys(_OF_FEWER_CLASSES),
     )
     return Pack(amended(pack.contents, grown))

@@ -14,10 +14,11 @@ from packlight.images.augment import as_batch
 from packlight.images.decoding import Item, OutOfRangeError, decoding_of, open_image, scaled
 from packlight.inference.routing import KNOWN_RATE, Candidate, Router, joint_scores
 from packlight.networks.classifier import Preprocess
-from packlight.pack.records import TaskRecord
+from packlight.pack.records import FAMILIAR, TaskRecord
 from packlight.targets.classes import answer_among
 
 Views = dict[Preprocess, np.ndarray]  # One image, as each of the tasks that may get it takes it.
+Pass = tuple[Tensor, Tensor]  # The features that a task's head gets, and its logits.
 
 
 @dataclass(frozen=True)
@@ -48,17 +49,20 @@ class Asking:
 
 
 class Answerer:
-    """`reference` gives a float batch's reference features, and `logits` each row's logits for its task."""
+    """`reference` gives a float batch's reference features, and `run` each row's pass of its task."""
 
     def __init__(
         self,
         tasks: Mapping[str, TaskRecord],
         reference: Callable[[Tensor], Tensor],
-        logits: Callable[[Tensor, Sequence[str]], list[Tensor]],
+        run: Callable[[Tensor, Sequence[str]], list[Pass]],
     ) -> None:
-        self._tasks, self._reference, self._logits = tasks, reference, logits
+        self._tasks, self._reference, self._run = tasks, reference, run
         self.targets = {name: task.as_target() for name, task in tasks.items()}
         self._router = Router(list(tasks.values()))
+        self._temperatures = {name: self._router.temperature(name) for name in tasks}
+        described = filter(self._router.describes, tasks)
+        self._judged_by_reference = {name for name in described if not tasks[name].holds(FAMILIAR)}
         self._ways = [*dict.fromkeys([*self._router.preprocesses, *(t.preprocess for t in tasks.values())])]
 
     @property
@@ -76,8 +80,9 @@ class Answerer:
     def views(self, item: Item, *tasks: str | None) -> Views:
         """The image as these `settled` tasks take it. It is decoded once for all that decode it alike."""
         finds, views = None in tasks, Views()
-        own = [self._tasks[task].preprocess for task in tasks if task is not None]
-        ways = self._ways if finds else [way for one in own for way in (one.square, one)]
+        own = {task: self._tasks[task].preprocess for task in tasks if task is not None}
+        squares = [way.square for task, way in own.items() if task in self._judged_by_reference]
+        ways = self._ways if finds else [*squares, *own.values()]
         groups = [*_grouped({way: decoding_of(way) for way in ways}).values()]
         for alike in groups:
             try:
@@ -93,16 +98,23 @@ class Answerer:
         self, images: Sequence[Views], tasks: Sequence[str | None], asking: Asking
     ) -> list[dict[str, Any]]:
         """A line for each image, given its `settled` task."""
-        judged = [row for row, task in enumerate(tasks) if task is None or self._router.describes(task)]
-        features = self._features(images, judged)
-        candidates = self._candidates(images, tasks, features)
-        logits = self._calibrated_logits(images, candidates)
-        lines = [self._line(*own, asking) for own in zip(candidates, logits, tasks, strict=True)]
-        for task, rows in _grouped({row: lines[row]["task"] for row in judged}).items():
-            own = torch.stack([features[self._tasks[task].preprocess.square][row] for row in rows])
-            distances = self._router.strangeness(task, own, asking.known_rate).tolist()
-            for row, far in zip(rows, distances, strict=True):
-                lines[row] |= {"known": far <= 1, "distance": far}
+        rows = [row for row, task in enumerate(tasks) if task is None or task in self._judged_by_reference]
+        reference = self._features(images, rows)
+        candidates = self._candidates(images, tasks, reference)
+        passes = self._passes(images, candidates)
+        lines = []
+        for row, (own, task) in enumerate(zip(candidates, tasks, strict=True)):
+            logits = [passes[row, one.task][1].cpu().double() / self._temperatures[one.task] for one in own]
+            lines.append(self._line(own, logits, task, asking))
+        for task, rows in _grouped({row: line["task"] for row, line in enumerate(lines)}).items():
+            if task in self._judged_by_reference:
+                features = [reference[self._tasks[task].preprocess.square][row] for row in rows]
+            else:
+                features = [passes[row, task][0] for row in rows]
+            if self._router.describes(task):
+                distances = self._router.strangeness(task, torch.stack(features), asking.known_rate).tolist()
+                for row, far in zip(rows, distances, strict=True):
+                    lines[row] |= {"known": far <= 1, "distance": far}
         return lines
 
     def _features(self, images: Sequence[Views], rows: list[int]) -> dict[Preprocess, dict[int, Tensor]]:
@@ -136,22 +148,19 @@ class Answerer:
         rivals = [one for one in candidates if self.targets[one.task].competes]
         return rivals if rivals and rivals[0] is candidates[0] else candidates[:1]
 
-    def _calibrated_logits(
+    def _passes(
         self, images: Sequence[Views], candidates: list[list[Candidate]]
-    ) -> list[list[Tensor]]:
+    ) -> dict[tuple[int, str], Pass]:
         pairs = {
             (row, one.task): self._tasks[one.task].preprocess
             for row, own in enumerate(candidates)
             for one in own
         }
-        found: dict[tuple[int, str], Tensor] = {}
+        found: dict[tuple[int, str], Pass] = {}
         for way, own in _grouped(pairs).items():
             batch = _batch(images, [row for row, _ in own], way)
-            found |= zip(own, self._logits(batch, [task for _, task in own]), strict=True)
-        return [
-            [found[row, one.task].cpu().double() / self._router.temperature(one.task) for one in own]
-            for row, own in enumerate(candidates)
-        ]
+            found |= zip(own, self._run(batch, [task for _, task in own]), strict=True)
+        return found
 
     def _line(
         self, candidates: list[Candidate], logits: list[Tensor], task: str | None, asking: Asking

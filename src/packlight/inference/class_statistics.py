@@ -87,7 +87,7 @@ class NearestClass(NamedTuple):
 
 @dataclass(frozen=True)
 class ClassStatistics:
-    """The `statistics` part of a task. docs/pack-format.md defines each tensor."""
+    """The `statistics` or the `familiar` part of a task. docs/pack-format.md defines each tensor."""
 
     means: Tensor
     counts: Tensor
@@ -103,14 +103,15 @@ class ClassStatistics:
         cls, reference: Tensor, own: Tensor, labels: Tensor, temperature: float, groups: Tensor | None = None
     ) -> "ClassStatistics":
         """From the reference features and the task's own, of images of every class."""
-        points, seed = directions(reference), _secret_seed(reference, labels)
+        found = cls.of_features(reference, labels, groups)
+        return replace(found, own_means=_own_means(own, labels), temperature=torch.tensor([temperature]))
+
+    @classmethod
+    def of_features(cls, features: Tensor, labels: Tensor, groups: Tensor | None) -> "ClassStatistics":
+        """All that tells unknown images in these features."""
+        points, seed = directions(features), _secret_seed(features, labels)
         unseen = _unseen_distances(points, labels, groups, partial(cls._of_points, seed=seed))
-        return replace(
-            cls._of_points(points, labels, seed),
-            distances=_spread_of(unseen, seed),
-            own_means=_own_means(own, labels),
-            temperature=torch.tensor([temperature]),
-        )
+        return replace(cls._of_points(points, labels, seed), distances=_spread_of(unseen, seed))
 
     @classmethod
     def _of_points(
@@ -139,7 +140,13 @@ class ClassStatistics:
         self, reference: Tensor, own: Tensor, labels: Tensor, groups: Tensor | None = None
     ) -> "ClassStatistics":
         """The same with further classes, which `labels` number from 0."""
-        points, seed = directions(reference), _secret_seed(reference, labels)
+        centre = self.counts.double() / self.counts.sum() @ self.own_means.double()
+        own_means = torch.cat([self.own_means, _own_means(own, labels, centre)])
+        return replace(self.with_features(reference, labels, groups), own_means=own_means)
+
+    def with_features(self, features: Tensor, labels: Tensor, groups: Tensor | None) -> "ClassStatistics":
+        """Like `with_classes`, for what `of_features` gives."""
+        points, seed = directions(features), _secret_seed(features, labels)
         shares = self.counts.double() / self.counts.sum()
 
         def grown(points: Tensor, labels: Tensor) -> ClassStatistics:
@@ -161,11 +168,7 @@ class ClassStatistics:
         unseen = _unseen_distances(points, labels, groups, grown)
         weight = max(int(self.counts.sum()) * len(unseen) // len(labels), len(self.distances))
         old = self.distances.double().quantile(torch.linspace(0, 1, weight, dtype=torch.float64))
-        return replace(
-            grown(points, labels),
-            distances=_spread_of(torch.cat([old, unseen]), seed),
-            own_means=torch.cat([self.own_means, _own_means(own, labels, shares @ self.own_means.double())]),
-        )
+        return replace(grown(points, labels), distances=_spread_of(torch.cat([old, unseen]), seed))
 
     def stored(self) -> State:
         return snapshot({field.name: getattr(self, field.name) for field in fields(self)})

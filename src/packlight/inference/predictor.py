@@ -13,7 +13,7 @@ from packlight.devices import sent
 from packlight.errors import require
 from packlight.images.augment import as_batch
 from packlight.images.decoding import Given, Item, as_item, scaled_pixels
-from packlight.inference.answers import Answerer, Asking
+from packlight.inference.answers import Answerer, Asking, Pass
 from packlight.inference.heat_maps import overlay, placed
 from packlight.inference.routing import KNOWN_RATE
 from packlight.inference.shared_backbone import SharedBackbone
@@ -34,7 +34,7 @@ class Predictor:
         first = self._backbone.contents.tasks[0]  # The tasks of a pack share its mean and deviation.
         standardise = Standardise(first.preprocess.mean, first.preprocess.std)
         self._standardise = standardise.to(device, first.head["weight"].dtype)
-        self.answerer = Answerer(self.tasks, self.features, self.logits)
+        self.answerer = Answerer(self.tasks, self.features, self.passes)
 
     def predict(
         self,
@@ -103,9 +103,13 @@ class Predictor:
         """That map in colour, to lay over the image."""
         return overlay(self.heat_map(scaled_pixels(item, self.task(task).preprocess), task, label, size))
 
-    @torch.no_grad()
     def logits(self, batch: Tensor, tasks: Sequence[str]) -> list[Tensor]:
         """The logits of each row of a float batch in [0, 1], N x 3 x height x width, for that row's task."""
+        return [logits for _, logits in self.passes(batch, tasks)]
+
+    @torch.no_grad()
+    def passes(self, batch: Tensor, tasks: Sequence[str]) -> list[Pass]:
+        """Like `logits`, each after the features that it comes from."""
         require(
             not isinstance(tasks, str) and len(tasks) == len(batch),
             f"give a list with one task name for each of the {len(batch)} rows.",
@@ -114,7 +118,7 @@ class Predictor:
         if not heads:
             return []
         features = self._backbone.features(self._standardise(sent(batch, self._device)), tasks)
-        return [F.linear(row, **head) for row, head in zip(features, heads, strict=True)]
+        return [(row, F.linear(row, **head)) for row, head in zip(features, heads, strict=True)]
 
     def _head(self, task: str) -> State:
         if task not in self._heads:

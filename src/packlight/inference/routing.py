@@ -1,19 +1,20 @@
 """Which task an image belongs to, and whether it belongs to any."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from packlight.errors import PacklightError, listing
-from packlight.inference.class_statistics import ClassStatistics, Gaussians, directions
+from packlight.inference.class_statistics import ClassStatistics, Gaussians, NearestClass, directions
 from packlight.networks.classifier import Preprocess
-from packlight.pack.records import STATISTICS, TaskRecord
+from packlight.pack.records import FAMILIAR, STATISTICS, TaskRecord
 
 KNOWN_RATE = 0.95
 CANDIDATES = 3  # The most tasks whose own networks see an image.
+_KEPT = 64  # Tasks whose yardsticks stay unpacked.
 # These were chosen on `spare` splits and held-out CIFAR-100 images.
 _SOFTNESS = 6.0  # Gaussians in hundreds of dimensions are far too sure.
 _HOPELESS = 4.0  # A task that is this far behind the likeliest, in log likelihood, is not asked.
@@ -28,14 +29,20 @@ class Candidate(NamedTuple):
     evidence: Tensor
 
 
-def statistics_of(task: TaskRecord) -> ClassStatistics | None:
-    stored = task.parts.get(STATISTICS)
+def statistics_of(task: TaskRecord, part: str = STATISTICS) -> ClassStatistics | None:
+    stored = task.parts.get(part)
     return ClassStatistics(**stored) if stored else None
 
 
-def unit_distance(statistics: ClassStatistics, rate: float) -> float:
-    """What an answer's `distance` is a multiple of."""
-    return max(statistics.limit(rate), 1.0)
+def yardstick(task: TaskRecord, rate: float) -> NearestClass:
+    """Gives an answer's `distance`. This share of the task's own unseen images stay within 1.
+
+    It takes the directions of the task's own features if that has the `FAMILIAR` part, else the reference's.
+    """
+    statistics = statistics_of(task, FAMILIAR) or statistics_of(task)
+    assert statistics
+    metric = statistics.metric()
+    return metric._replace(scale=metric.scale / max(statistics.limit(rate), 1.0))
 
 
 class Router:
@@ -46,6 +53,8 @@ class Router:
         self._tasks = sorted(tasks, key=lambda task: task.name)
         self._statistics = {task.name: own for task in self._tasks if (own := statistics_of(task))}
         self.preprocesses = list(dict.fromkeys(task.preprocess.square for task in self._tasks))
+        by_name = {task.name: task for task in tasks}
+        self._yardstick = lru_cache(_KEPT)(lambda task, rate: yardstick(by_name[task], rate))
         self.undescribed = [task.name for task in self._tasks if not self.describes(task.name)]
 
     def describes(self, task: str) -> bool:
@@ -55,9 +64,7 @@ class Router:
         return float(self._statistics[task].temperature) if self.describes(task) else 1.0
 
     def strangeness(self, task: str, features: Tensor, rate: float) -> Tensor:
-        """Each image's distance to the task's nearest class. This share of its own images stay within 1."""
-        statistics = self._statistics[task]
-        return statistics.nearest(directions(features)) / unit_distance(statistics, rate)
+        return self._yardstick(task, rate)(directions(features))
 
     def require_statistics(self) -> None:
         if self.undescribed:

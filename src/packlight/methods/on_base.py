@@ -8,6 +8,7 @@ from lightning.pytorch import Callback
 from packlight.data.datamodule import TaskInfo
 from packlight.methods.sequence import SequenceModule
 from packlight.pack.ledger import Ledger
+from packlight.targets import Target
 from packlight.training import journal
 from packlight.training.callbacks.collapse import CollapseGuard
 from packlight.training.callbacks.heads import OneLiveHead
@@ -20,13 +21,20 @@ SHARING = "Its weights are a base that the tasks share"
 
 def plan(settings: PackNetSettings, tasks: Mapping[str, TaskInfo]) -> list[Phase]:
     """One phase a task, whose optimiser has only the head."""
-    lr_scale = FITTED_HEAD_SCALE if settings.fit_heads else PRETRAINED_SCALE
-    return [
-        replace(settings.whole_phase(name, lr_scale), group="head")
-        if task.as_target().learns
-        else Phase(name, "fit", 1, 0.0, epoch_steps=1, whole_passes=False, group="head")
-        for name, task in tasks.items()
-    ]
+    return [_phase(settings, name, task.as_target()) for name, task in tasks.items()]
+
+
+def _phase(settings: PackNetSettings, task: str, target: Target) -> Phase:
+    if not target.learns:
+        return Phase(task, "fit", 1, 0.0, epoch_steps=1, whole_passes=False, group="head")
+    paced = replace(
+        settings.defaults, lr=settings.defaults.lr * (target.pace if settings.backbone.stages else 1)
+    )
+    settings = replace(settings, recipe=replace(settings.recipe, defaults=paced))
+    return replace(
+        settings.whole_phase(task, FITTED_HEAD_SCALE if settings.fit_heads else PRETRAINED_SCALE),
+        group="head",
+    )
 
 
 def prepare(module: SequenceModule, ledger: Ledger, tasks_in_pack: int) -> None:

@@ -1,5 +1,6 @@
 """PackNet: many tasks in one backbone, on a base or shared out. What the two ways have in common is here."""
 
+from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -83,7 +84,9 @@ class PackNetTask(SequenceModule):
             if entry := settings.teachers.get(name):
                 with naming(f"the teacher of task {name!r}"):
                     knows_classes = entry.knows(task, name, stored.tasks[name] if stored else None)
-                teacher = entry.planned(settings.defaults, knows_classes, last[name].optimizer, self.backbone)
+                teacher = entry.planned(
+                    settings.defaults, task, knows_classes, last[name].optimizer, self.backbone
+                )
             own: dict[str, Any] = {
                 "adapter": adapter,
                 "rank": rank,
@@ -269,8 +272,12 @@ class PackNetTask(SequenceModule):
         return replace(contents, tasks=in_order)
 
     def findings(self) -> dict[str, Any]:
-        latest = {row["task"]: row for row in self.record.epochs if "train_task" in row}
-        taught = {t: one.findings(latest[t]) for t, one in self.distillations.by_task.items() if t in latest}
+        rows = defaultdict(list)
+        for row in filter(lambda row: "train_task" in row, self.record.epochs):
+            rows[row["task"]].append(row)
+        taught = {
+            task: one.findings(rows[task]) for task, one in self.distillations.by_task.items() if task in rows
+        }
         return {**super().findings(), **({"teachers": taught} if taught else {})}
 
     def recorded_settings(self, task: str) -> dict[str, Any]:

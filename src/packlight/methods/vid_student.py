@@ -16,7 +16,7 @@ from packlight.networks.taps import tapped
 from packlight.training.callbacks.teachers import Teachers
 from packlight.training.defaults import (
     GENTLE_STUDENT_LR,
-    SMOOTHING_UNDER_FADE,
+    SMOOTHING_UNLESS_COPYING,
     STUDENT_FROM_SCRATCH,
     WITHOUT_A_BASE,
 )
@@ -53,7 +53,7 @@ class VIDStudent(Classifier):
         teacher_preprocess: dict[str, Any] | None = None,
         teacher_classes: list[str] | None = None,
         mix: Mix | None = None,
-        fade: float | None = None,
+        features_until: float | None = None,
         mean_layers: int = 1,
         **kwargs: Any,
     ) -> None:
@@ -68,7 +68,7 @@ class VIDStudent(Classifier):
                 vid_lp, kd and dkd on the logits, and task (1 unless listed) on the labels. Null is VID,
                 with a logit loss if the teacher knows the classes.
             pairs: The layers to pair, each like {teacher: layer3, student: block3, weight: 10}. Null finds
-                the ends of the last three stages, or of two for an MLP.
+                the ends of the last three stages.
             temperature: How much kd and dkd soften the logits.
             dkd_beta: The weight that dkd gives to the classes other than the label.
             variance_lr_factor: Scales how fast VID's variances learn. 0 holds them at their start, 1.
@@ -76,9 +76,8 @@ class VIDStudent(Classifier):
             teacher_classes: The names of such a teacher's classes, in the order of its logits.
             mix: none, mixup or cutmix. Teacher and student see the same mixed images. Null is cutmix, or
                 none for a pretrained student, an MLP or a teacher of other classes.
-            fade: The share that the weights of the losses on features fall towards, by one factor an epoch.
-                Null is 1, or 0.001 for an MLP or a teacher of other classes. Below 1, label_smoothing is 0.1
-                unless it is given.
+            features_until: The share of the epochs that have the losses on features. Null is 1, or 0.2 for a
+                teacher of other classes.
             mean_layers: The convolutions in VID's mean network. The paper has 3.
         """
         super().__init__(**kwargs)
@@ -109,11 +108,10 @@ class VIDStudent(Classifier):
         ((name, task),), entry = plan.tasks.items(), self.settings.distillation
         knows_classes = entry.knows(task, None, stored.tasks[name] if stored else None)
         teacher = entry.planned(
-            self.settings.defaults, knows_classes, plan.phases[0].optimizer, self.backbone
+            self.settings.defaults, task, knows_classes, plan.phases[0].optimizer, self.backbone
         )
-        # Once hard labels are learnt they give no gradient, and even a faded teacher would still steer.
-        if teacher.fade < 1 and self.settings.usual_smoothing:
-            plan = replace(plan, label_smoothing=SMOOTHING_UNDER_FADE)
+        if (is_mlp(self.backbone) or not knows_classes) and self.settings.usual_smoothing:
+            plan = replace(plan, label_smoothing=SMOOTHING_UNLESS_COPYING)
         return replace(plan, tasks={name: replace(task, teacher=teacher)})
 
     def prepare_method(self, training: bool) -> None:
@@ -147,11 +145,7 @@ class VIDStudent(Classifier):
             return distiller.log_likelihoods(self._distillation.teacher(images), student)
 
     def findings(self) -> dict[str, Any]:
-        return (
-            {"distillation": self._distillation.findings(self.record.epochs[-1])}
-            if self._distillation
-            else {}
-        )
+        return {"distillation": self._distillation.findings(self.record.epochs)} if self._distillation else {}
 
     def identity(self) -> dict[str, Any]:
         if self._distillation is None:

@@ -40,8 +40,8 @@ class Regression:
         self._weights = (weights / weights.mean())[:, None]
         self._centre, self._spreads = (self._weights * features).mean(0), spreads(features)
         self._points = self._weights.sqrt() * (features - self._centre) / self._spreads
-        self._means = (self._weights * targets).mean(0)
-        self._targets = targets - self._means
+        self.means = (self._weights * targets).mean(0)
+        self._targets = targets - self.means
         self._length = (features / self._spreads).var(0, correction=0).sum().clamp(min=1e-12)
         # The points along their principal axes, from the smaller of their two Gram matrices.
         is_wide = features.shape[1] > len(features)
@@ -61,12 +61,12 @@ class Regression:
         """The weight and bias that give `scale` times its outputs, plus `shifts`."""
         slopes = self._fit(ridge)[0].T @ self._points / (ridge * self._length)
         weight = scale * slopes / self._spreads
-        return weight, scale * self._means + shifts - weight @ self._centre
+        return weight, scale * self.means + shifts - weight @ self._centre
 
     def left_out(self, ridge: float = RIDGES[0]) -> Tensor:
         """The outputs for each image, had the regression not seen it or its group."""
         missed = missed_when_left_out(*self._fit(ridge), self._groups) / self._weights.sqrt()
-        return self._means + self._targets - missed
+        return self.means + self._targets - missed
 
 
 class Ridge(Regression):

@@ -6,7 +6,7 @@ from typing import Any
 from packlight.adapters import ADAPTERS
 from packlight.networks.classifier import Preprocess
 from packlight.networks.state import State
-from packlight.pack.records import Contents, TaskRecord
+from packlight.pack.records import FAMILIAR, Contents, TaskRecord
 from packlight.pack.seal import backbone_seal, seal_on_base, verify_chain
 from packlight.targets import USUAL
 
@@ -34,7 +34,7 @@ def with_base_seal(contents: Contents) -> Contents:
 def oldest_format(contents: Contents) -> int:
     """Return the first format that can hold these contents, so that an edit keeps a pack's readers."""
     ways = [task.preprocess for task in contents.tasks]
-    if any(task.target != USUAL for task in contents.tasks):
+    if any(task.target != USUAL or task.holds(FAMILIAR) for task in contents.tasks):
         return 7
     if contents.spec.stages or any(way.shape for way in ways):
         return 6

@@ -16,8 +16,10 @@ from packlight.packnet.ownership import FREE
 from packlight.targets import TARGETS, USUAL, Target
 
 STATISTICS = "statistics"  # The part that finds a task and calibrates its scores. No logit depends on it.
+FAMILIAR = "familiar"  # The same in the task's own features, so that its own pass tells unknown images.
 FITTED = "fitted"  # The part that its target stores.
-PARTS = {**{part: kind.sealed_as for part, kind in ADAPTERS.items()}, STATISTICS: STATISTICS, FITTED: FITTED}
+PARTS = {part: kind.sealed_as for part, kind in ADAPTERS.items()}
+PARTS |= {part: part for part in (STATISTICS, FAMILIAR, FITTED)}
 
 
 @dataclass
@@ -28,7 +30,7 @@ class TaskRecord:
     classes: list[str]
     preprocess: Preprocess
     head: State
-    parts: dict[str, State] = field(default_factory=dict)  # By `Adapter.part`, `STATISTICS` and `FITTED`.
+    parts: dict[str, State] = field(default_factory=dict)  # By their names in `PARTS`.
     seal: str = ""
     results: dict[str, Any] = field(default_factory=dict)
     resealed: str = ""  # For a task on a base from format 2: what checks it now. Its `seal` stays its name.
@@ -40,6 +42,9 @@ class TaskRecord:
     def loaded(self) -> "TaskRecord":
         """The record with its tensors in memory."""
         return self
+
+    def holds(self, part: str) -> bool:
+        return bool(self.parts.get(part))
 
     def renamed(self, name: str) -> "TaskRecord":
         return replace(self, name=name, results=copy.deepcopy(self.results))

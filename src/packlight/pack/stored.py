@@ -89,6 +89,9 @@ class StoredTask(TaskRecord):
     def loaded(self) -> TaskRecord:
         return self.read()[0]
 
+    def holds(self, part: str) -> bool:
+        return part in self.spans
+
     def renamed(self, name: str) -> TaskRecord:
         twin = StoredTask.__new__(StoredTask)
         vars(twin).update(vars(self), name=name, results=copy.deepcopy(self.results))

@@ -43,7 +43,8 @@ _MAY_BE_OPEN = _RESOLVED | {PLAN, FINGERPRINTS, FIRST_EPOCH, "_classes", "_score
 # A built-in method's plan holds all that these settings do.
 _PLANNED = _RESOLVED | {"epochs", "steps", "lr", "optimizer_args", "overrides", "statistics", "image_size"}
 _PLANNED |= {"retrain_epochs", "retrain_lr", "retrain_schedule", "prune_ratio", "losses", "mix", "fit_heads"}
-_PLANNED |= {"adapter", "rank", "masks", "norm_lr", "mask_lr", "lowrank_lr", "frozen_statistics", "fade"}
+_PLANNED |= {"adapter", "rank", "masks", "norm_lr", "mask_lr", "lowrank_lr", "frozen_statistics"}
+_PLANNED |= {"features_until"}
 # These change where or how fast a run goes, or how its plan reads, and not what it measures.
 _INCIDENTAL = {"compile", "cuda_graphs", "allow_import", "workers", "memory_gb", "disk_gb", "on_device"}
 _INCIDENTAL_TO_PLAN = {"seed", "sharing", "compile", "cuda_graphs"}

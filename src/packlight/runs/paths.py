@@ -12,7 +12,7 @@ from packlight.runs.values import checked, parameters_of
 
 DEFAULT_BASE, DEFAULT_SIZE = "vit_small_patch14_dinov2.lvd142m", 112
 # It keeps its whole table of positions, so that tasks of any size and shape can share it.
-_DEFAULT_ARGS = {"stages": [3, 7, 11], "img_size": 518, "dynamic_img_size": True}
+DEFAULT_ARGS = {"stages": [3, 7, 11], "img_size": 518, "dynamic_img_size": True}
 
 
 def with_tasks(settings: list[Setting], tasks: Any) -> list[Setting]:
@@ -65,7 +65,7 @@ def _default_base(given: dict[str, Any]) -> list[Setting]:
         ("model.backbone", DEFAULT_BASE),
         *(
             (f"model.backbone_args.{key}", value)
-            for key, value in _DEFAULT_ARGS.items()
+            for key, value in DEFAULT_ARGS.items()
             if key not in args and f"model.backbone_args.{key}" not in given
         ),
         ("data.image_size", DEFAULT_SIZE if size is None else size),

@@ -26,6 +26,7 @@ class Labels(Regressed):
     """It stores each label's threshold. A row has the scores, and then 1 for each label that is given."""
 
     name, meaning, metric, merit, takes_lists = "labels", "an image has several labels", "map", "map", True
+    pace = 0.3  # At the rates for classes, the features forget more than so weak a signal teaches them.
 
     @staticmethod
     def text_of(label: Any, names: Sequence[str]) -> str:
@@ -130,7 +131,7 @@ class Labels(Regressed):
         return self._doubts(rows[:, : truth.shape[1]], rows[:, truth.shape[1] :], truth)
 
     def suspects(self, seen: Examples) -> Iterator[Doubt]:
-        unseen, truth = self.regressed(seen)[1], seen.truth.numpy()
+        unseen, truth = self.left_out(seen), seen.truth.numpy()
         scale, shifts = _platt(unseen, seen.truth)
         scores = (scale * unseen + shifts).sigmoid().numpy()
         return self._doubts(scores, np.where(abs(scores - truth) > _SURE_ENOUGH, 1 - truth, truth), truth)

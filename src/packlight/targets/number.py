@@ -49,6 +49,7 @@ class Number(Regressed):
     """
 
     name, meaning, metric, merit = "number", "the number itself is predicted", "mae", "r2"
+    stretches = (1.0, 1.25, 1.5, 2.0)  # A regression aims at the mean, and the least MAE is at the median.
 
     @staticmethod
     def may_be_meant(counts: Counter[str], column: str | None) -> str | None:
@@ -120,14 +121,20 @@ class Number(Regressed):
     def ideal(self, truth: Tensor) -> Tensor:
         return truth
 
+    @property
+    def _bounds(self) -> Sequence[float]:
+        return self.moments[2:] if self.moments else self.stored["bounds"].tolist()
+
+    def error(self, outputs: Tensor, ideal: Tensor) -> Tensor:
+        return (self.scores(outputs) - ideal).abs().sum()
+
     def calibrated(self, head: State, unseen: Tensor, truth: Tensor) -> tuple[State, State]:
-        assert self.moments
-        errors = (unseen.clamp(*self.moments[2:]) - truth).abs().flatten().sort().values
-        stored = {"margin": [upper_limit(errors, COVERAGE)], "bounds": self.moments[2:]}
+        errors = (self.scores(unseen) - truth).abs().flatten().sort().values
+        stored = {"margin": [upper_limit(errors, COVERAGE)], "bounds": self._bounds}
         return head, {key: torch.tensor(own, dtype=torch.float32) for key, own in stored.items()}
 
     def scores(self, outputs: Tensor) -> Tensor:
-        return outputs.clamp(*self.stored["bounds"].tolist()) if self.stored else outputs
+        return outputs.clamp(*self._bounds)
 
     def answer(self, outputs: Tensor, top_k: int, thresholds: Mapping[str, float]) -> Line:
         return dict(zip(self.columns, self.rows(outputs[None], outputs)[0].tolist(), strict=True))
@@ -169,7 +176,7 @@ class Number(Regressed):
         return self._doubts(rows[:, 0], truth[:, 0], ~_is_within(rows, truth[:, 0]))
 
     def suspects(self, seen: Examples) -> Iterator[Doubt]:
-        unseen, true = self.scores(self.regressed(seen)[1])[:, 0].numpy(), seen.truth[:, 0].numpy()
+        unseen, true = self.scores(self.left_out(seen))[:, 0].numpy(), seen.truth[:, 0].numpy()
         errors = abs(unseen - true)
         return self._doubts(unseen, true, errors > -math.log(0.02) * errors.mean())
 

@@ -61,6 +61,7 @@ class Target(ABC):
     takes_lists: ClassVar[bool] = False  # Whether a table may give an image several labels, or none.
     bare_label: ClassVar[str | None] = None  # That of training images which lie in no class's folder.
     holds_back: ClassVar[float] = 0.0  # The share of the training images that only `finish` gets.
+    pace: ClassVar[float] = 1.0  # Scales the default rates on a base with stages.
     least_side: ClassVar[int] = 0  # Of its input, in pixels, unless the user gives a shape.
 
     # Labels.

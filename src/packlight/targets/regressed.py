@@ -1,6 +1,8 @@
 """What the targets share whose outputs are independent, and are calibrated on images held back for that."""
 
 from abc import abstractmethod
+from itertools import product
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -18,10 +20,15 @@ class Regressed(Target):
     """A head that is fitted anew learns from the held images too, each of which is judged as if left out."""
 
     holds_back = 0.15
+    stretches: ClassVar[tuple[float, ...]] = (1.0,)  # To try, on a regression's departures from its mean.
 
     @abstractmethod
     def ideal(self, truth: Tensor) -> Tensor:
         """The outputs that a regression aims at."""
+
+    def error(self, outputs: Tensor, ideal: Tensor) -> Tensor:
+        """The sum by which a regression is chosen."""
+        return (outputs - ideal).square().sum()
 
     @abstractmethod
     def calibrated(self, head: State, unseen: Tensor, truth: Tensor) -> tuple[State, State]:
@@ -33,6 +40,10 @@ class Regressed(Target):
 
         return self.packed(fit_linear(seen.features, len(self.classes), loss))
 
+    def foresee(self, seen: Examples) -> Any:
+        """The held images are few, so the training images' errors on the untrained features vote too."""
+        return self._errors(self._regression(seen), seen.truth).tolist()
+
     def finish(self, material: Material) -> tuple[State, State]:
         held = material.held()
         if not material.refits:
@@ -40,13 +51,27 @@ class Regressed(Target):
             return self.calibrated(head, F.linear(held.features.cpu().double(), **head), held.truth.cpu())
         seen = material.seen()
         apart = held._replace(groups=held.groups + seen.groups.max() + 1)
-        both = Examples(*map(torch.cat, zip(seen, apart, strict=True)))
-        return self.calibrated(*self.regressed(both, len(seen.truth)), held.truth.cpu())
+        regression = self._regression(Examples(*map(torch.cat, zip(seen, apart, strict=True))))
+        errors = self._errors(regression, held.truth) + torch.tensor(material.foreseen)
+        head, unseen = self._best(regression, errors)
+        return self.calibrated(head, unseen[len(seen.truth) :], held.truth.cpu())
 
-    def regressed(self, given: Examples, first_judged: int = 0) -> tuple[State, Tensor]:
-        """The regression that best predicts the images from `first_judged` on, and those predictions."""
-        ideal = self.ideal(given.truth.cpu().double())
-        regression = Regression(given.features, ideal, given.groups)
-        unseen = {ridge: regression.left_out(ridge)[first_judged:] for ridge in _RIDGES}
-        best = min(unseen, key=lambda ridge: float((unseen[ridge] - ideal[first_judged:]).square().sum()))
-        return dict(zip(("weight", "bias"), regression.layer(best), strict=True)), unseen[best]
+    def left_out(self, seen: Examples) -> Tensor:
+        """Each image's outputs from the best regression on all other groups."""
+        regression = self._regression(seen)
+        return self._best(regression, self._errors(regression, seen.truth))[1]
+
+    def _regression(self, given: Examples) -> Regression:
+        return Regression(given.features, self.ideal(given.truth.cpu().double()), given.groups)
+
+    def _errors(self, regression: Regression, truth: Tensor) -> Tensor:
+        """For each ridge and stretch, the sum over the regression's last images, which have this truth."""
+        ideal, means = self.ideal(truth.cpu().double()), regression.means
+        unseen = (regression.left_out(ridge)[-len(ideal) :] for ridge in _RIDGES)
+        stretched = (means.lerp(own, stretch) for own in unseen for stretch in self.stretches)
+        return torch.stack([self.error(outputs, ideal) for outputs in stretched])
+
+    def _best(self, regression: Regression, errors: Tensor) -> tuple[State, Tensor]:
+        ridge, stretch = [*product(_RIDGES, self.stretches)][int(errors.argmin())]
+        weight, bias = regression.layer(ridge, stretch, (1 - stretch) * regression.means)
+        return {"weight": weight, "bias": bias}, regression.means.lerp(regression.left_out(ridge), stretch)

@@ -17,9 +17,11 @@ PRETRAINED_SCALE, FROZEN_NORM_SCALE, FITTED_HEAD_SCALE = 0.1, 0.2, 0.01
 ADAM_RATES = {"gains": 0.003, "mask": 0.02, "lowrank": 0.04, "weights": 0.004}
 PRETRAINED_RATIO = 0.5  # A published network keeps its answers about this far without its training images.
 GENTLE_STUDENT_LR = 0.002  # For an MLP, and for a network without BatchNorm.
-# Features that a student cannot copy, or that were learnt for other classes, are a good start and a bad goal.
-FADE, SMOOTHING_UNDER_FADE = 0.001, 0.1
-PAIRED_STAGES, PAIRED_STAGES_OF_AN_MLP = 3, 2
+MLP_LOSSES = {"vid": 10.0}
+# Features that were learnt for other classes are a good start and a bad goal for a student from scratch.
+TRANSFER_SHARE = 0.2
+SMOOTHING_UNLESS_COPYING = 0.1  # For such a student, and for an MLP. Neither can become its teacher.
+PAIRED_STAGES = 3
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,12 @@ from packlight.networks.backbones import BackboneSpec, NameOrModule
 from packlight.networks.taps import Survey
 from packlight.report.text import table
 from packlight.seeds import seeded
-from packlight.training.defaults import FADE, PAIRED_STAGES, PAIRED_STAGES_OF_AN_MLP, Defaults
+from packlight.training.defaults import (
+    MLP_LOSSES,
+    PAIRED_STAGES,
+    TRANSFER_SHARE,
+    Defaults,
+)
 from packlight.training.plan import TaskPlan, TeacherPlan
 from packlight.training.teacher import (
     SELF,
@@ -47,7 +52,7 @@ class DistillationSettings:
         teacher_preprocess: The input of a teacher that is no pack, like {size: 32, mean: [...], std: [...]}.
         teacher_classes: The names of such a teacher's classes, in the order of its logits.
         mix: mixup or cutmix shows teacher and student the same mixed images. Null is none.
-        fade: What the weights of the losses on features fall to, as for VIDStudent.
+        features_until: The share of the epochs that have the losses on features, as for VIDStudent.
         mean_layers: The convolutions in VID's mean network.
     """
 
@@ -63,7 +68,7 @@ class DistillationSettings:
     teacher_preprocess: dict[str, Any] | None = None
     teacher_classes: list[str] | None = None
     mix: Mix | None = None
-    fade: float | None = None
+    features_until: float | None = None
     mean_layers: int = 1
 
     @classmethod
@@ -83,9 +88,8 @@ class DistillationSettings:
             self.teacher_size is None or self.teacher_size > 0,
             f"teacher_size must be 1 or more, not {self.teacher_size}.",
         )
-        require(
-            self.fade is None or 0 < self.fade <= 1, f"fade must be above 0 and up to 1, not {self.fade}."
-        )
+        until = self.features_until
+        require(until is None or 0 < until <= 1, f"features_until must be above 0 and up to 1, not {until}.")
         require(self.mean_layers >= 1, f"mean_layers must be 1 or more, not {self.mean_layers}.")
         given, classes = self.teacher_preprocess or {}, self.teacher_classes or []
         unknown, size = given.keys() - {"size", "mean", "std"}, given.get("size", 1)
@@ -115,24 +119,27 @@ class DistillationSettings:
         return self.teacher if isinstance(self.teacher, str) else BackboneSpec.of(self.teacher, {}).name
 
     def planned(
-        self, defaults: Defaults, knows_classes: bool, optimizer: str, student: nn.Module
+        self, defaults: Defaults, task: TaskPlan, knows_classes: bool, optimizer: str, student: nn.Module
     ) -> TeacherPlan:
         """With the defaults for such a teacher and such a student, and for the optimiser that trains it."""
         can_copy = knows_classes and not is_mlp(student)
         usual = (
             defaults.same_class_losses if knows_classes or self.teacher_classes else defaults.transfer_losses
         )
+        # No names show whether a pack's task has learnt another target's labels. It is taken to have.
+        is_of_a_pack = self.teacher == SELF or names_a_pack(self.teacher)
+        knows_task = knows_classes or (is_of_a_pack and not task.as_target().competes)
         return TeacherPlan(
             name=self.name,
             knows_classes=knows_classes,
-            losses=usual if self.losses is None else self.losses,
+            losses=(MLP_LOSSES if is_mlp(student) else usual) if self.losses is None else self.losses,
             mix=self.mix or (defaults.mix if can_copy else "none"),
             temperature=self.temperature,
             dkd_beta=self.dkd_beta,
             variance_lr_factor=self.variance_lr_factor,
             variance_rate=defaults.variance_rate if optimizer == defaults.optimizer else 0.0,
-            stages=PAIRED_STAGES_OF_AN_MLP if is_mlp(student) else PAIRED_STAGES,
-            fade=self.fade or (1.0 if can_copy else FADE),
+            stages=PAIRED_STAGES,
+            features_until=self.features_until or (1.0 if knows_task else TRANSFER_SHARE),
             mean_layers=self.mean_layers,
             standardises=True,
             pairs=None if self.pairs is None else list(map(asdict, self.pairs)),
@@ -256,8 +263,9 @@ class Distillation:
             for name, alpha in alphas.items()
         ]
 
-    def findings(self, latest: dict[str, Any]) -> dict[str, Any]:
-        """The teacher and each term, with its values in this row of the metrics."""
+    def findings(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+        """The teacher and each term, with its latest values in these rows of the metrics."""
+        latest = {key: value for row in rows for key, value in row.items()}
         variances = self.distiller.vid_parts()
         terms = [
             {

@@ -26,7 +26,7 @@ class TeacherPlan:
     variance_lr_factor: float
     variance_rate: float  # Of VID's variances, over the phase's rate. 0 is their number of channels.
     stages: int = 2
-    fade: float = 1.0
+    features_until: float = 1.0
     mean_layers: int = 3
     standardises: bool = False  # Whether VID predicts each of the teacher's channels with variance 1.
     narrow_means: bool = False

@@ -8,7 +8,8 @@ from packlight.training.plan import Plan
 _MAY_CHANGE = {
     *("lr", "schedule", "step_epochs", "clip_norm", "label_smoothing", "recalibrate", "statistics"),
     *("channels_last", "compile", "cuda_graphs", "sharing", "variance_rate"),
-    *("teacher.name", "losses", "pairs", "temperature", "dkd_beta", "variance_lr_factor", "fade"),
+    *("teacher.name", "losses", "pairs", "temperature", "dkd_beta", "variance_lr_factor"),
+    "features_until",
 }
 
 

@@ -17,12 +17,13 @@ from packlight.inference.labelling import Labeller
 from packlight.inference.pack import Pack
 from packlight.metrics.intervals import interval
 from packlight.networks.state import State
-from packlight.pack.records import STATISTICS, Contents
+from packlight.pack.records import FAMILIAR, STATISTICS, Contents
 from packlight.results.record import WITHOUT_TASK, Record
 from packlight.training.part import Part
 from packlight.training.schedule import Progress
 
 _IMAGES, _LEAST_A_TASK, _BATCH = 5000, 20, 64
+_PARTS = (STATISTICS, FAMILIAR)
 
 
 class TaskStatistics(Part):
@@ -33,10 +34,10 @@ class TaskStatistics(Part):
 
     def __init__(self, unsealed: Callable[[str], Contents]) -> None:
         self._unsealed = unsealed
-        self._latest: dict[str, State] = {}
+        self._latest: dict[str, dict[str, State]] = {}
 
     def parts_of(self, task: str) -> dict[str, State]:
-        return {STATISTICS: self._latest[task]} if task in self._latest else {}
+        return self._latest.get(task, {})
 
     def on_task_end(self, _: Any, task: str) -> None:
         data, device = data_of(self.trainer), self.trainer.strategy.root_device
@@ -45,16 +46,21 @@ class TaskStatistics(Part):
         batches = partial(data.images_at, task, "train", torch.from_numpy(chosen), device)
         # This run has built the same backbone already, so importing it needs no further permission.
         pack = Pack(self._unsealed(task), allow_import=True)
-        self._latest = {task: measure(pack, task, batches, samples.take(chosen), device).stored()}
+        self._latest = {task: measure(pack, task, batches, samples.take(chosen), device)}
 
     def on_task_start(self, _: Any, task: str) -> None:
         self._latest = {}
 
     def save(self) -> dict[str, Any]:
-        return {"statistics": self._latest}
+        return {
+            part: {task: own[part] for task, own in self._latest.items() if part in own} for part in _PARTS
+        }
 
     def load(self, saved: dict[str, Any]) -> None:
-        self._latest = saved.get("statistics", {})
+        self._latest = {
+            task: {part: saved[part][task] for part in _PARTS if task in saved.get(part, {})}
+            for task in saved.get(STATISTICS, {})
+        }
 
 
 class ScoresWithoutTask(Part):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -71,7 +72,7 @@ class Teachers(Part):
         """The settings of a loss that no task has."""
         losses = {term.loss for one in self.by_task.values() for term in one.distiller.terms}
         users = {"temperature": ["kd", "dkd"], "dkd_beta": ["dkd"], "variance_lr_factor": ["vid", "vid_lp"]}
-        users |= {"mean_layers": ["vid"], "fade": [*PAIR_LOSSES, "vid_lp"]}
+        users |= {"mean_layers": ["vid"], "features_until": [*PAIR_LOSSES, "vid_lp"]}
         return {
             name: f"the losses include no {' or '.join(wanted)}"
             for name, wanted in users.items()
@@ -154,8 +155,10 @@ class Teachers(Part):
         student = Outputs(self._taps, step.features, step.logits)
         images = step.images if step.for_teacher is None else step.for_teacher
         phase, epoch = self._progress.locate()
-        faded = current.plan.fade ** (epoch / phase.epochs)
-        value, terms = current.distiller(current.teacher(images), student, step.labels, faded)
+        with_features = epoch / phase.epochs < current.plan.features_until
+        value, terms = current.distiller(
+            partial(current.teacher, images), student, step.labels, with_features
+        )
         return AddedLoss(value, terms, current.task_weight)
 
 
