@@ -21,7 +21,7 @@ from packlight.images.decoding import scaled_pixels
 from packlight.inference.class_statistics import ClassStatistics, Gaussians, directions
 from packlight.inference.predictor import Predictor
 from packlight.networks.head_fitting import class_means
-from packlight.networks.state import State
+from packlight.pack.records import TaskRecord
 
 SPLITS = ("train", "spare", "test")
 
@@ -55,44 +55,47 @@ def likelihood_ratio(
     return ((images - means[labels]) * towards[labels]).sum(1)
 
 
-def scores(statistics: ClassStatistics, head: State, images: Images, spare: Images) -> dict[str, Tensor]:
-    """Return each test's score of each image. A higher score says that it was trained on."""
-    (points, own, labels), means = images, statistics.means.double()
+def of_statistics(statistics: ClassStatistics, images: Images, spare: Images) -> dict[str, Tensor]:
+    (points, _, labels), means = images, statistics.means.double()
     span = torch.linalg.qr(torch.cat([means, statistics.factor()]).T).Q
-    logits = F.linear(own, head["weight"].double(), head["bias"].double())
-    population = ClassStatistics.measure(spare.points, spare.own, spare.labels, 1.0)
+    population = ClassStatistics.of_features(spare.points, spare.labels, None)
     stored, expected = (
         Gaussians.of_tasks([one]).distances(points).gather(1, labels[:, None])[:, 0].log()
         for one in (statistics, population)
     )
-    # The head was fitted to the base's last features, so its rows point roughly where the class means do.
-    rows = head["weight"].double() - head["weight"].double().mean(0)
-    rows = F.pad(rows, (0, means.shape[1] - rows.shape[1]))
-    usual, _ = class_means(spare.points, spare.labels, len(means))
-    from_head = usual.mean(0) + rows * (rows * usual).sum() / rows.square().sum()
     return {
-        "confidence": -F.cross_entropy(logits, labels, reduction="none"),
         "span": (points @ span).norm(dim=1),
         "distance": -(points - means[labels]).norm(dim=1),
         "Mahalanobis": -stored,
         "over a reference's": expected - stored,
         "ratio, means": likelihood_ratio(means, points, labels, spare.points, spare.labels),
-        "ratio, own_means": likelihood_ratio(
-            statistics.own_means.double(), own, labels, spare.own, spare.labels
-        ),
         "stored distances": -(statistics.nearest(points)[:, None] - statistics.distances).abs().amin(1),
-        "ratio, head": likelihood_ratio(from_head, points, labels, spare.points, spare.labels),
     }
 
 
-def aurocs(stored: State, head: State, train: Images, spare: Images, test: Images) -> dict[str, float]:
+def scores(task: TaskRecord, images: Images, spare: Images) -> dict[str, Tensor]:
+    """Return each test's score of each image. A higher score says that it was trained on."""
+    statistics, (_, own, labels) = ClassStatistics(**task.parts["statistics"]), images
+    logits = F.linear(own, task.head["weight"].double(), task.head["bias"].double())
+    found = {"confidence": -F.cross_entropy(logits, labels, reduction="none")}
+    found |= of_statistics(statistics, images, spare)
+    found["ratio, own_means"] = likelihood_ratio(
+        statistics.own_means.double(), own, labels, spare.own, spare.labels
+    )
+    if stored := task.parts.get("familiar"):
+        both = (one._replace(points=directions(one.own)) for one in (images, spare))
+        found |= {f"familiar: {n}": one for n, one in of_statistics(ClassStatistics(**stored), *both).items()}
+    return found
+
+
+def aurocs(task: TaskRecord, train: Images, spare: Images, test: Images) -> dict[str, float]:
     """Return each test's AUROC, averaged over the classes."""
     both = Images(*map(torch.cat, zip(train, test, strict=True)))
     is_member = torch.arange(len(both.labels)) < len(train.labels)
     classes = [both.labels == label for label in both.labels.unique()]
     return {
         name: 100 * fmean(roc_auc_score(is_member[rows], score[rows]) for rows in classes)
-        for name, score in scores(ClassStatistics(**stored), head, both, spare).items()
+        for name, score in scores(task, both, spare).items()
     }
 
 
@@ -112,5 +115,5 @@ if __name__ == "__main__":
     predictor = pack.predictor()
     for task in pack.tasks:
         splits = [read(predictor, task, chosen.root / task / split, chosen.per_class) for split in SPLITS]
-        found[task] = aurocs(pack.task(task).parts["statistics"], pack.task(task).head, *splits)
+        found[task] = aurocs(pack.task(task), *splits)
     print(table(found))

@@ -13,6 +13,7 @@ from sklearn.metrics import roc_auc_score
 
 import packlight
 from packlight.images.decoding import open_image
+from packlight.inference.pack import Pack
 from packlight.networks.head_fitting import balanced
 
 RUNS, HOLDOUT, SCORED = Path("runs/strangers"), 0.05, 400
@@ -31,7 +32,7 @@ def entry(name: str, classes: str) -> dict[str, Any]:
     return {"name": name, "source": source, "root": str(OPTIONS.root / source), "classes": names}
 
 
-def trained(name: str) -> packlight.Pack:
+def trained(name: str) -> Pack:
     if not (file := RUNS / name / "pack.safetensors").exists():
         task = entry(name, TASKS[name][1]) | {"per_class": 50}
         packlight.fit(task, file.parent, holdout=HOLDOUT, limit_val_batches=0, enable_progress_bar=False)

@@ -97,19 +97,23 @@ def test_answers_survive_merging_in_any_order_and_removing(images, run):
     assert whole.without("twin").predictor().predict(files) == two.predictor().predict(files) != expected
 
 
-def test_the_passes_do_not_grow_with_the_tasks(images, run):
+@pytest.mark.parametrize(
+    ("copies", "task", "passes"), [(12, "copy 3", 1), (1, None, 2), (12, None, 1 + CANDIDATES)]
+)
+def test_a_named_answer_takes_one_pass_and_only_doubt_adds_to_two(copies, task, passes, images, run):
     whole, seen = pack_of(run), []
-    many = packlight.merge(whole.only("warm").renamed("warm", f"copy {number}") for number in range(12))
-    predictor, files = many.predictor(), sorted(images.glob("warm/val/red/*"))
-    predictor.predict(files[:1])
+    alike = [whole.only("warm").renamed("warm", f"copy {number}") for number in range(copies)]
+    predictor = packlight.merge([*alike, whole.only("cool")]).predictor()
+    files = sorted(images.glob("warm/val/red/*"))
+    assert predictor.predict(files[:1], task)[0]["known"] is not None
 
     def count(layer, inputs):
         if isinstance(layer, nn.Conv2d) and layer.in_channels == 3:
             seen.append(len(inputs[0]))
 
     with nn.modules.module.register_module_forward_pre_hook(count):
-        predictor.predict(files)
-    assert sum(seen) == 20 * (1 + CANDIDATES)
+        predictor.predict(files, task)
+    assert sum(seen) == 20 * passes
 
 
 def test_tasks_with_other_image_sizes_are_found(images, pack, printed):

@@ -9,7 +9,8 @@ import pytest
 import torch
 from colours import paint_tasks, train
 from PIL import Image
-from support import cli, random_pack, refusal
+from sklearn.datasets import load_digits
+from support import ROOT, cli, random_pack, refusal
 
 from packlight import load_pack
 from packlight.images.augment import as_batch
@@ -54,6 +55,14 @@ def test_the_file_gives_predicts_scores_and_distance(size, tmp_path):
         expected = {one["label"]: one["score"] for one in line["top_k"]}
         assert dict(zip(classes, scores, strict=True)) == pytest.approx(expected, abs=2e-3)
         assert distance == pytest.approx(line["distance"], rel=0.03)
+
+
+def test_a_task_that_is_judged_by_the_base_takes_that_along():
+    file = ROOT / "tests/fixtures/format-6/pack.safetensors"
+    assert cli("export", file, "--task", "b", "--out", "b.onnx", "--standalone") == 0
+    image = Image.fromarray((load_digits().images[3] * 15).astype("uint8")).convert("RGB")
+    (distance,) = onnxruntime.InferenceSession("b.onnx").run(["distance"], {"image": np.asarray(image)})
+    assert distance == pytest.approx(load_pack(file).predict([image], "b")[0]["distance"], rel=0.01)
 
 
 def test_a_task_without_statistics_gives_only_scores(capsys):
