@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from PIL import Image
+from safetensors import safe_open
 from timm.models._hub import save_for_hf
 from torch import nn
 from torchvision.models import vgg
@@ -234,6 +236,15 @@ def results(folder, name="results.json"):
 
 def pack_of(folder):
     return packlight.load_pack(Path(folder, "pack.safetensors"), allow_import=True)
+
+
+def format_without_familiar(pack):
+    """The format that its other contents need."""
+    tasks = [task.loaded() for task in pack.contents.tasks]
+    tasks = [replace(t, parts={k: own for k, own in t.parts.items() if k != "familiar"}) for t in tasks]
+    packlight.Pack(replace(pack.contents, tasks=tasks)).save("older")
+    with safe_open("older", "pt") as file:
+        return json.loads(file.metadata()["packlight"])["format_version"]
 
 
 def pack_bytes(folder):

@@ -24,6 +24,7 @@ from packlight.images.decoding import (
 )
 from packlight.images.survey import preprocess_for
 from packlight.networks.classifier import Preprocess
+from packlight.targets.classes import Classes
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
 GREY = COLOUR[..., :1]
@@ -170,7 +171,7 @@ def test_one_deeper_file_does_not_blacken_the_others():
 )
 def test_python_s_16_bit_images_keep_their_depth_and_their_identity(form):
     images = [form(deepened(GREY.repeat(3, 2) // darker, 8)) for darker in (1, 20)]
-    items = read_objects({"train": (images, [0, 1])}, None, {}).splits["train"].items
+    items = read_objects({"train": (images, [0, 1])}, None, {}, Classes).splits["train"].items
     way = preprocess_for("t", {"train": items}, OLD)
     assert way.bits == 8
     assert (scaled_pixels(items[1], way) == GREY // 20).all()

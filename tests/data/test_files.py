@@ -218,7 +218,10 @@ def test_a_csv_gives_the_task_of_the_folder(text):
         (b"path,label\na.png,cat\nb.png,Cat\n", "'Cat' and 'cat'"),
         (b"path,label\na.png,cat\nb.png,cat.\n", "'cat' and 'cat.'"),
         (b"path,label,split\na.png,cat,2\n", "line 2: the split is '2'"),
-        (b"path,label,split\na.png,cat,train\nb.png,dog,val\n", "no training images of 'dog'"),
+        (
+            b"path,label,split\na.png,cat,train\nc.png,ox,train\nb.png,dog,val\n",
+            "no training images of 'dog'",
+        ),
         (b"file,image,label\na.png,b.png,cat\n", "could each be the path"),
         ("path,label\na.png,café\n".encode("cp1252"), "CSV UTF-8"),
     ],

@@ -57,7 +57,7 @@ def test_only_a_published_data_set_gets_the_published_crop(data, expected):
         "test_resnet",
         pretrained_cfg_overlay={"input_size": (3, 16, 16), "crop_pct": 0.8, "interpolation": "bicubic"},
     )
-    model = packlight.PackNetTask(backbone=network, pretrained=True, epochs=1)
+    model = packlight.PackNetTask(backbone=network, pretrained=True, epochs=1, statistics=False)
     tasks = packlight.TaskData(**{"tasks": [{"name": "a", "root": str(write_images("images"))}], **data})
     Trainer(default_root_dir="run", logger=False, accelerator="cpu").fit(model, tasks)
     way = packlight.load_pack("run/pack.safetensors", backbone=network).preprocess("a")

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import ExifTags, Image
-from safetensors import safe_open
 from support import (
     ON_A_BASE,
     TRUSTED_CKPT,
     cli,
     fit,
     fit_args,
+    format_without_familiar,
     pack_bytes,
     pack_of,
     refusal,
@@ -102,8 +102,7 @@ def test_stripes_that_a_square_blurs_away_are_learnt():
 def test_tasks_of_many_shapes_are_found_in_one_pass_and_answer_in_their_own(monkeypatch):
     settings = {**ON_A_BASE, **tasks(photo=(20, 20), strip=(128, 32), tower=(20, 80))}
     pack = pack_of(fit("run", settings))
-    with safe_open("run/pack.safetensors", "pt") as file:
-        assert json.loads(file.metadata()["packlight"])["format_version"] == 6
+    assert format_without_familiar(pack) == 6
     predictor, passes = pack.predictor(), []
     reference = predictor._backbone.reference
     monkeypatch.setattr(predictor._backbone, "reference", lambda x: passes.append(x.shape) or reference(x))

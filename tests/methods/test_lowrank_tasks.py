@@ -116,7 +116,8 @@ def test_tasks_with_different_adapters_share_a_pack_and_keep_them_through_edits(
     assert cli("inspect", "c/pack.safetensors", "--json") == 0
     inspected = json.loads(capsys.readouterr().out)["tasks"]
     assert [task["adapter"] for task in inspected.values()] == ["lowrank", "mask", "gains"]
-    statistics = sum(tensor.nbytes for tensor in pack_of("c").task("c").parts["statistics"].values())
+    parts = pack_of("c").task("c").parts
+    statistics = sum(tensor.nbytes for part in ("statistics", "familiar") for tensor in parts[part].values())
     assert inspected["c"]["own_bytes"] - statistics == 4 * (2 * (8 + 12 + 16) + 3 * 17)
 
     update = {**ON_A_BASE, "model.pack": "c/pack.safetensors", "model.update": ["a"], "data.tasks": TASKS[:1]}

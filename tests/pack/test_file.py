@@ -179,7 +179,7 @@ def test_a_cut_pack_is_refused_at_once_and_is_still_no_place_for_an_export(capsy
 
 def test_a_part_that_this_version_does_not_know_is_refused():
     random_pack(PACK, kind="base")
-    with pytest.raises(PacklightError, match=r"'täsk 2' .* has the part 'prompt'.* Upgrade"):
+    with pytest.raises(PacklightError, match=r"'täsk 2' .* has the part or target 'prompt'.* Upgrade"):
         load_pack(rewritten(lambda _, manifest: manifest["tasks"][2]["parts"].append("prompt")))
 
 

@@ -154,7 +154,7 @@ def test_waiting_jobs_form_batches_and_a_failure_ends_with_its_batch():
         return await asyncio.gather(first, *rest, return_exceptions=True)
 
     echo, batcher, sizes, started, go_on = Echo(), Batcher(Asking(1)), [], Event(), Event()
-    echo.answerer, batcher.monitor.count_batch = echo, len
+    echo.answerer, echo.targets, batcher.monitor.count_batch = echo, {}, lambda *_: None
     failure, *answers = asyncio.run(ask())
     assert (type(failure), answers, sizes) == (MemoryError, [*range(1, 41)], [1, MAX_BATCH, 40 - MAX_BATCH])
 

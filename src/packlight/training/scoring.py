@@ -117,7 +117,9 @@ class Scoring:
 
 class _TaskRows:
     def __init__(self, target: Target, device: torch.device) -> None:
-        self.target, self._rows = target, CatMetric(nan_strategy="disable").to(device)
+        self.target = target
+        # It would cast to the default dtype, in which `bf16-true` cannot even number the images.
+        self._rows = CatMetric(nan_strategy="disable").to(device).set_dtype(torch.float32)
 
     def update(self, outputs: Tensor, batch: Batch) -> None:
         assert batch.rows is not None
