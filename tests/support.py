@@ -242,7 +242,7 @@ def format_without_familiar(pack):
     """The format that its other contents need."""
     tasks = [task.loaded() for task in pack.contents.tasks]
     tasks = [replace(t, parts={k: own for k, own in t.parts.items() if k != "familiar"}) for t in tasks]
-    packlight.Pack(replace(pack.contents, tasks=tasks)).save("older")
+    type(pack)(replace(pack.contents, tasks=tasks)).save("older")
     with safe_open("older", "pt") as file:
         return json.loads(file.metadata()["packlight"])["format_version"]
 
