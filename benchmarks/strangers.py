@@ -39,17 +39,20 @@ def trained(name: str) -> Pack:
     return packlight.load_pack(file)
 
 
-def images(name: str, classes: str) -> list[Image.Image]:
+def images(name: str, classes: str) -> tuple[list[Image.Image], list[str]]:
     (task,) = packlight.TaskData([entry(name, classes)], holdout=HOLDOUT).select()
     samples = task.splits[OPTIONS.split]
-    return list(map(open_image, samples.take(balanced(samples.labels, SCORED, 1)).items))
+    samples = samples.take(balanced(samples.labels, SCORED, 1))
+    return list(map(open_image, samples.items)), [task.classes[label] for label in samples.labels]
 
 
 def row(name: str) -> str:
     predictor = trained(name).predictor()
-    own, others = (predictor.predict(images(name, classes)) for classes in TASKS[name][1:])
+    (photos, labels), (strangers, _) = (images(name, classes) for classes in TASKS[name][1:])
+    own, others = predictor.predict(photos), predictor.predict(strangers)
     is_own = [True] * len(own) + [False] * len(others)
     shares = [
+        fmean(line["label"] == label for line, label in zip(own, labels, strict=True)),
         roc_auc_score(is_own, [-line["distance"] for line in own + others]),
         roc_auc_score(is_own, [line["score"] for line in own + others]),
         *(fmean(line["known"] for line in lines) for lines in (own, others)),
@@ -63,6 +66,10 @@ if __name__ == "__main__":
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--split", choices=["val", "test"], default="test", help="val is held-out images")
     OPTIONS = parser.parse_args()
-    print("| Task | AUROC | The largest softmax's | Known pass | Strangers pass |\n|---|---|---|---|---|")
+    print(
+        "| Task | Top-1 | AUROC | The largest softmax's | Known pass | Strangers pass |",
+        "|---" * 6 + "|",
+        sep="\n",
+    )
     for chosen in OPTIONS.tasks:
         print(f"| {row(chosen)} |", flush=True)

@@ -101,14 +101,15 @@ class SequenceModule(TaskModule):
             rank: The rank of lowrank. Null is the largest from 2 to 8 that keeps a task of 20 classes within
                 1% of the backbone.
             lowrank_lr: Adam's learning rate for the low-rank factors, relative to the size of each layer's
-                weights. Null is 0.04, or 0.06 with stages. On pretrained weights, this, mask_lr and norm_lr
+                weights. Null is 0.04, or 0.03 with stages. On pretrained weights, this, mask_lr and norm_lr
                 follow lr.
             masks: Each task learns which of the base's or earlier tasks' weights to switch off, and then
                 needs no free weights. true is adapter mask, and false on a base is adapter gains. Without a
                 base, null is as in the pack that is added to.
-            mask_lr: Adam's learning rate for the masks' scores, which start at 1 on average. Null is 0.02.
+            mask_lr: Adam's learning rate for the masks' scores, which start at 1 on average. Null is 0.02,
+                or 0.01 with stages.
             norm_lr: Train gains, biases and the backbone's other tensors that are not prunable with Adam,
-                at this rate. Null is 0.003 on a base, or 0.0045 with stages. Shared out, it is 0.003 for
+                at this rate. Null is 0.003 on a base, or 0.00225 with stages. Shared out, it is 0.003 for
                 pretrained weights under AdamW, and else leaves them to the optimizer.
             fit_heads: Start each head as a logistic regression on the features, unless the backbone is still
                 random. On a base with stages, end it as a ridge regression. Null is true on pretrained
@@ -179,7 +180,7 @@ class SequenceModule(TaskModule):
             base=settings.base,
             frozen_statistics=settings.frozen_statistics,
             probed=list(ADAM_RATES) if settings.defaults.adapts else [],
-            probe_step=ADAM_RATES["gains"] if settings.defaults.adapts else None,
+            probe_step=settings.defaults.probe_step if settings.defaults.adapts else None,
             tasks=tasks,
         )
 

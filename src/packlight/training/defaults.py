@@ -39,6 +39,7 @@ class Defaults:
     label_smoothing: float
     adam_rates: dict[str, float] = field(default_factory=ADAM_RATES.copy)
     adapts: bool = False  # Whether tasks adapt trained features: from a fitted head, at measured rates.
+    probe_step: float = ADAM_RATES["gains"]  # Those rates shrink until the gains can stand such a step.
     retrain_share: float = 0.5  # Of `lr`.
     movement: str = "crop"  # The augmentation that moves an image.
     # For a task that has a teacher:
@@ -74,8 +75,13 @@ ON_A_BASE = Defaults(
 # The weights that a task keeps can do all its learning, so it is pruned early.
 SHARING_PRETRAINED = replace(ON_A_BASE, epochs=1, retrain_epochs=4, retrain_share=1.0)
 # A head on several stages starts closer. It sees small details, which a crop could cut off.
+# Everyday photos differ so much that they pass the probe at twice these rates, which ruins their features.
 ON_STAGES = replace(
-    ON_A_BASE, least_batch=8, movement="shift", adam_rates=ADAM_RATES | {"gains": 0.0045, "lowrank": 0.06}
+    ON_A_BASE,
+    least_batch=8,
+    movement="shift",
+    adam_rates={"gains": 0.00225, "mask": 0.01, "lowrank": 0.03, "weights": 0.002},
+    probe_step=0.0015,
 )
 STUDENT_FROM_SCRATCH = replace(
     WITHOUT_A_BASE,
