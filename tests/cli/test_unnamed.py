@@ -88,6 +88,16 @@ def test_statistics_ignore_the_validation_images(images, run):
     assert pack_of(train("run", Path("images"), ["warm"])).task("warm").seal == pack_of(run).task("warm").seal
 
 
+def test_the_limit_of_known_is_that_of_the_held_out_images():
+    paint("images/warm", COLOURS["warm"], 100)
+    pack = pack_of(train("run", Path("images"), ["warm"], **{"data.holdout": 0.5}))
+    (task,) = packlight.TaskData([{"name": "warm", "root": "images/warm"}], holdout=0.5).select()
+    files = task.splits["val"].items.tolist()
+    assert len(pack.task("warm").parts["familiar"]["distances"]) == len(files) != 100
+    for rate in (0.3, 0.9):
+        assert share(pack.predict(files, known_rate=rate), "known") == pytest.approx(rate, abs=0.07)
+
+
 def test_answers_survive_merging_in_any_order_and_removing(images, run):
     whole, files = pack_of(run), sorted(images.glob("*/val/*/1*.png"))
     parts = [whole.only(task) for task in COLOURS]

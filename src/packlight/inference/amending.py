@@ -17,6 +17,7 @@ from packlight.images.decoding import Item, scaled_pixels
 from packlight.inference.calibration import fit_temperature
 from packlight.inference.class_statistics import ClassStatistics
 from packlight.inference.pack import Pack
+from packlight.inference.predictor import Predictor
 from packlight.inference.routing import statistics_of
 from packlight.networks.classifier import Preprocess
 from packlight.networks.head_fitting import MOST_REGRESSED, balanced, fit_further_rows
@@ -26,6 +27,8 @@ from packlight.pack.records import FAMILIAR, STATISTICS
 from packlight.targets import Target
 
 _IMAGES, _LEAST_A_CLASS, _BATCH = 5000, 20, 64
+# Unseen photos lie this much farther out than those that the adapter trained on, even if these are left out.
+_TRAINED_ON = 1.15
 _OF_FEWER_CLASSES = ("top1", "top5", "balanced_top1", "score", "interval")
 Batches = Callable[[Preprocess], Iterable[Tensor]]  # Gives the same images as floats, prepared in any way.
 
@@ -36,20 +39,31 @@ def images_to_measure(labels: np.ndarray) -> np.ndarray:
 
 
 def measure(
-    pack: Pack, task: str, batches: Batches, chosen: Samples, device: torch.device
+    pack: Pack,
+    task: str,
+    batches: Batches,
+    chosen: Samples,
+    device: torch.device,
+    held: Iterable[Tensor] = (),
 ) -> dict[str, State]:
-    """The parts that hold a task's statistics, from its training images.
+    """The parts that hold a task's statistics, from its training images and any batches of `held` ones.
 
     Without a base, a task's own features have fitted those images too closely to say how far others lie.
     """
-    reference, own = _features(pack, task, batches, device)
+    predictor = pack.for_tasks(task).predictor(device)
+    reference, own = _features(predictor, task, batches)
     labels, groups = torch.from_numpy(chosen.labels), torch.from_numpy(chosen.group_numbers)
     head, contents = pack.task(task).head, pack.contents
     is_calibrated = contents.base and contents.spec.stages and len(head["bias"]) <= MOST_REGRESSED
     is_calibrated = is_calibrated or not pack.task(task).as_target().competes
     temperature = 1.0 if is_calibrated else fit_temperature(reference, own, head, labels, groups)
     found = {STATISTICS: ClassStatistics.measure(reference, own, labels, temperature, groups)}
-    found |= {FAMILIAR: ClassStatistics.of_features(own, labels, groups)} if contents.base else {}
+    if contents.base:
+        learns = pack.task(task).as_target().learns
+        unseen = [predictor.features(batch, task).cpu() for batch in (held if learns else ())]
+        familiar = ClassStatistics.of_features(own, labels, groups, torch.cat(unseen) if unseen else None)
+        margin = _TRAINED_ON if learns and not unseen else 1
+        found[FAMILIAR] = replace(familiar, distances=margin * familiar.distances)
     return {part: one.stored() for part, one in found.items()}
 
 
@@ -77,7 +91,8 @@ def with_classes(pack: Pack, task: str, images: Labelled, device: torch.device) 
     classes = list(dict.fromkeys(images.labels.values()))
     chosen = _chosen(images, type(record.as_target())(classes))
     labels, groups = torch.from_numpy(chosen.labels), torch.from_numpy(chosen.group_numbers)
-    reference, own = _features(pack, task, partial(batches_of, chosen.items.tolist()), device)
+    predictor = pack.for_tasks(task).predictor(device)
+    reference, own = _features(predictor, task, partial(batches_of, chosen.items.tolist()))
     parts = {STATISTICS: statistics.with_classes(reference, own, labels, groups).stored()}
     if familiar := statistics_of(record, FAMILIAR):
         parts[FAMILIAR] = familiar.with_features(own, labels, groups).stored()
@@ -91,9 +106,9 @@ def with_classes(pack: Pack, task: str, images: Labelled, device: torch.device) 
     return Pack(amended(pack.contents, grown))
 
 
-def _features(pack: Pack, task: str, batches: Batches, device: torch.device) -> tuple[Tensor, Tensor]:
+def _features(predictor: Predictor, task: str, batches: Batches) -> tuple[Tensor, Tensor]:
     """The reference features and the task's own."""
-    predictor, way = pack.for_tasks(task).predictor(device), pack.preprocess(task)
+    way = predictor.task(task).preprocess
     views: Iterable[tuple[Tensor, Tensor]] = ((batch, batch) for batch in batches(way))
     if way.shape:
         views = zip(batches(way.square), batches(way), strict=True)

@@ -107,11 +107,17 @@ class ClassStatistics:
         return replace(found, own_means=_own_means(own, labels), temperature=torch.tensor([temperature]))
 
     @classmethod
-    def of_features(cls, features: Tensor, labels: Tensor, groups: Tensor | None) -> "ClassStatistics":
-        """All that tells unknown images in these features."""
+    def of_features(
+        cls, features: Tensor, labels: Tensor, groups: Tensor | None, held: Tensor | None = None
+    ) -> "ClassStatistics":
+        """All that tells unknown images in these features. Its distances are those of any `held` ones."""
         points, seed = directions(features), _secret_seed(features, labels)
-        unseen = _unseen_distances(points, labels, groups, partial(cls._of_points, seed=seed))
-        return replace(cls._of_points(points, labels, seed), distances=_spread_of(unseen, seed))
+        found = cls._of_points(points, labels, seed)
+        if held is None:
+            unseen = _unseen_distances(points, labels, groups, partial(cls._of_points, seed=seed))
+        else:
+            unseen = found.nearest(directions(held)).double()
+        return replace(found, distances=_spread_of(unseen, seed))
 
     @classmethod
     def _of_points(

@@ -1,21 +1,24 @@
 """What lets a pack work without task names: each task's statistics, and the accuracy that they give."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from packlight.data.datamodule import data_of
 from packlight.data.samples import Samples
+from packlight.data.splitting import CALIBRATION
 from packlight.images.decoding import UnreadableImageError
 from packlight.inference.amending import images_to_measure, measure
 from packlight.inference.answers import Asking
 from packlight.inference.labelling import Labeller
 from packlight.inference.pack import Pack
 from packlight.metrics.intervals import interval
+from packlight.networks.head_fitting import evenly
 from packlight.networks.state import State
 from packlight.pack.records import FAMILIAR, STATISTICS, Contents
 from packlight.results.record import WITHOUT_TASK, Record
@@ -23,6 +26,7 @@ from packlight.training.part import Part
 from packlight.training.schedule import Progress
 
 _IMAGES, _LEAST_A_TASK, _BATCH = 5000, 20, 64
+_LEAST_HELD, _MOST_HELD = 20, 200
 _PARTS = (STATISTICS, FAMILIAR)
 
 
@@ -46,7 +50,15 @@ class TaskStatistics(Part):
         batches = partial(data.images_at, task, "train", torch.from_numpy(chosen), device)
         # This run has built the same backbone already, so importing it needs no further permission.
         pack = Pack(self._unsealed(task), allow_import=True)
-        self._latest = {task: measure(pack, task, batches, samples.take(chosen), device)}
+        self._latest = {task: measure(pack, task, batches, samples.take(chosen), device, self._held(task))}
+
+    def _held(self, task: str) -> Iterable[Tensor]:
+        """Training images that the task has held out, if there are enough. A user's `val` is only scored."""
+        data, device = data_of(self.trainer), self.trainer.strategy.root_device
+        own = data.tasks[task]
+        split = "val" if own.splits.holds_out else CALIBRATION
+        count = len(own.stores.get(split, ()))
+        return data.images_at(task, split, evenly(count, _MOST_HELD), device) if count >= _LEAST_HELD else ()
 
     def on_task_start(self, _: Any, task: str) -> None:
         self._latest = {}
