@@ -52,7 +52,7 @@ def test_review_finds_planted_labels_and_copies(pets, capsys):
     assert found == pack_of("run").review("pets")
     page = Path("page.html").read_text()
     assert (page.count("<figure>"), MARKUP in page) == (5, False)
-    assert "3 of 40 images look more like another class" in printed(capsys, "review", PACK, "pets")
+    assert "3 of 40 images may be mislabelled" in printed(capsys, "review", PACK, "pets")
 
 
 def test_against_and_an_update_say_whether_the_difference_is_real(pets, capsys):

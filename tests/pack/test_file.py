@@ -279,12 +279,15 @@ def test_files_of_every_format_still_work(fixture):
     assert [task.seal for task in pack_of("old").contents.tasks][:-1] == seals
 
 
-@pytest.mark.parametrize("name", ["format-3-lowrank", "format-3-shared-out", "format-5", "format-6"])
-def test_stored_statistics_keep_their_meaning(name):
-    fixture = ROOT / "tests/fixtures" / name
+@pytest.mark.parametrize(
+    "fixture",
+    sorted(file.parent for file in (ROOT / "tests/fixtures").glob("format-*/answers.json")),
+    ids=lambda path: path.name,
+)
+def test_stored_statistics_keep_their_meaning(fixture):
     images = [Image.fromarray((digit * 15).astype("uint8")) for digit in load_digits().images[:6]]
     for task, expected in results(fixture, "answers.json").items():
         for line, before in zip(pack_of(fixture).predictor().predict(images, task), expected, strict=True):
-            assert (line["label"], line["known"]) == (before["label"], before["known"])
-            for key in ("score", "distance"):
-                assert line[key] == pytest.approx(before[key], rel=1e-3)
+            for key in before.keys() - {"top_k"}:
+                is_measured = isinstance(before[key], float | dict)
+                assert line[key] == (pytest.approx(before[key], rel=1e-3) if is_measured else before[key])

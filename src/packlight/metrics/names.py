@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 
 class Metric(NamedTuple):
-    """A share reads in percent, and more of it is better. Any other is an error in the task's own unit."""
+    """A share reads in percent, and more of it is better. Any other main score is an error."""
 
     title: str
     is_share: bool = True
@@ -27,7 +27,7 @@ METRICS = {
     "map": Metric("mAP"),
     "f1": Metric("mean F1"),
     "mae": Metric("MAE", is_share=False),
-    "r2": Metric("R²"),
+    "r2": Metric("R²", is_share=False),
     "coverage": Metric("within their interval"),
     "auroc": Metric("AUROC"),
     "pixel_auroc": Metric("AUROC by pixel"),

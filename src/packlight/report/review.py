@@ -12,7 +12,7 @@ _MOST_SUSPECTS, _MOST_SETS, _MOST_COPIES = 20, 20, 6
 def review_text(review: Review) -> str:
     copies = [[len(paths), listing(paths, 3)] for paths in review.duplicates]
     parts = [
-        f"{len(review.suspects):,} of {review.samples:,} images look more like another class, and there are "
+        f"{len(review.suspects):,} of {review.samples:,} images may be mislabelled, and there are "
         f"{len(copies):,} set(s) of near copies.",
         section(
             "Labels to check, the likeliest mistake first",

@@ -77,7 +77,8 @@ def _of_metric(tasks: dict[str, dict[str, Any]], main: str, on_base: bool) -> st
     order = ["before_update", main, "interval", *others, *list(_COLUMNS)[2:]]
     keys = [key for key in order if any(task.get(key) is not None for task in tasks.values())]
     keys = [key for key in keys if not (on_base and key == "weights_owned")]  # Then no task owns any.
-    words: dict[str, Any] = {"before_update": metric.text, main: metric.text, "interval": metric.range}
+    words: dict[str, Any] = {key: own.text for key, own in METRICS.items()}
+    words |= {"before_update": metric.text, "interval": metric.range}
     rows = [
         [name + " (recorded)" * task.get("recorded", False)]
         + [Worded(words[key](task.get(key))) if key in words else task.get(key) for key in keys]
