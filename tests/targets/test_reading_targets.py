@@ -64,6 +64,22 @@ def test_columns_of_zero_and_one_and_a_row_for_each_label_do_too():
     assert truth(selected(target="labels")) == expected
 
 
+@pytest.mark.parametrize("form", ["{:.2f}", "{:.0E}", "{:.18e}", "{},00"])
+def test_a_column_of_zero_and_one_may_have_any_number_format(form):
+    first = [form.format(int("a" in own)) for own in SETS]
+    table("a", first, **{n: [int(n in own) for own in SETS] for n in "bc"})
+    assert truth(selected()) == [[name in own for name in "abc"] for own in SETS]
+
+
+def test_a_number_is_not_taken_from_the_column_that_repeats():
+    grams = [n + 0.5 for n in range(30)]
+    table("grams", grams, remarks=["checked"] * 30, width=range(30))
+    assert truth(selected(target="number")) == [[value] for value in grams]
+    table("grams", grams, shelf=[1, 2, 3] * 10)
+    with pytest.raises(PacklightError, match="'grams', 'shelf' could each be the label"):
+        selected(target="number")
+
+
 def test_a_missing_value_is_not_an_image_without_labels():
     table("tags", [*map(";".join, SETS), "NA"])
     assert len(selected().found.splits["train"]) == len(SETS)

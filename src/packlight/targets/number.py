@@ -49,6 +49,7 @@ class Number(Regressed):
     """
 
     name, meaning, metric, merit = "number", "the number itself is predicted", "mae", "r2"
+    labels_repeat = False
     stretches = (1.0, 1.25, 1.5, 2.0)  # A regression aims at the mean, and the least MAE is at the median.
 
     @staticmethod

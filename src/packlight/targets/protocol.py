@@ -59,6 +59,7 @@ class Target(ABC):
     competes: ClassVar[bool] = False  # Whether its outputs are rivals, of which the highest is the answer.
     learns: ClassVar[bool] = True  # Whether it takes gradient steps. If not, it needs a base.
     takes_lists: ClassVar[bool] = False  # Whether a table may give an image several labels, or none.
+    labels_repeat: ClassVar[bool] = True  # Whether that tells their column from the others of a table.
     bare_label: ClassVar[str | None] = None  # That of training images which lie in no class's folder.
     holds_back: ClassVar[float] = 0.0  # The share of the training images that only `finish` gets.
     pace: ClassVar[float] = 1.0  # Scales the default rates on a base with stages.

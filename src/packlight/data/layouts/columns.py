@@ -43,7 +43,10 @@ _NAMES = {
         "|licen[cs]e|copyright|credit|attribution|annotator|date|time|created|updated|modified).*",
     ),
 }
-YES, NO = {"1", "1.0", "true", "yes"}, {"0", "0.0", "false", "no", ""}
+_DECIMALS = ["", *(point + "0" * places for point in ".," for places in range(1, 19))]
+_ENDINGS = [decimals + exponent for decimals in _DECIMALS for exponent in ("", "e+00")]
+YES = {"true", "yes", *("1" + ending for ending in _ENDINGS)}
+NO = {"false", "no", "", *("0" + ending for ending in _ENDINGS)}
 YES_OR_NO = YES | NO
 _MOST_SPLITS = 6
 _MOSTLY = 0.8  # A one-hot column with a few other values is still one, and those are then refused by line.
@@ -119,6 +122,9 @@ class ColumnFinder:
             not _named(self.header, "box"),
             f"{self.file} lists boxes within images. packlight gives one label to a whole image.",
         )
+        if not self.choices.kind.labels_repeat:
+            varying = [n for n in rest if len(values[n]) > 1 and not is_incidental(self.header[n])]
+            return Columns(path, [self._one("label", varying or rest) or 0], split, True)
         binary = [n for n in rest if fmean(value.lower() in YES_OR_NO for value in self.cells[n]) > _MOSTLY]
         if len(binary) > 1 and not self.is_numbered:
             return Columns(path, binary, split, False)
