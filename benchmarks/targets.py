@@ -100,11 +100,23 @@ def probe(name: str) -> str:
     return f"{found:.4f}, with {width or 'all'} features and the penalty {penalty:.0f}"
 
 
+def update_distances(coreset: Any, cluster_center: torch.Tensor) -> None:
+    """Anomalib's step as one product. Its own copies all features, which takes an hour a set on a CPU."""
+    features, centre = coreset.features, coreset.features[cluster_center]
+    if coreset.min_distances is None:
+        coreset.squares = features.square().sum(1)
+        coreset.min_distances = features.new_full((len(features), 1), torch.inf)
+    squared = coreset.squares.addmv(features, centre, alpha=-2) + centre.square().sum()
+    coreset.min_distances = coreset.min_distances.minimum(squared[:, None])
+
+
 @torch.no_grad()
 def patchcore(name: str) -> str:
     """That of anomalib, with its defaults."""
+    from anomalib.models.components.sampling import KCenterGreedy
     from anomalib.models.image.patchcore.torch_model import PatchcoreModel
 
+    KCenterGreedy.update_distances = update_distances
     torch.manual_seed(0)
     scaling = v2.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
     prepared = v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, True), v2.Resize((256, 256)), scaling])
