@@ -10,7 +10,7 @@ from packlight.methods.sequence import SequenceModule
 from packlight.networks.state import evaluating
 from packlight.packnet.ownership import MAX_TASKS
 from packlight.results.settings import PACKNET_ONLY
-from packlight.training.defaults import ADAM_RATES, PRETRAINED_SCALE
+from packlight.training.defaults import PRETRAINED_SCALE
 from packlight.training.plan import Plan
 from packlight.training.schedule import Phase
 from packlight.training.sequence_settings import SequenceSettings
@@ -31,7 +31,7 @@ class FineTune(SequenceModule):
     def complete_plan(self, plan: Plan, stored: Plan | None) -> Plan:
         settings, phases = self.settings, []
         for phase in plan.phases:
-            weights = ADAM_RATES["weights"] if settings.has_relative_rate(phase) else None
+            weights = settings.defaults.adam_rates["weights"] if settings.has_relative_rate(phase) else None
             rates = {"gains": settings.gains_rate(phase), "weights": weights}
             phases.append(
                 replace(phase, group="head")
