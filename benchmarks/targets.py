@@ -139,7 +139,7 @@ if __name__ == "__main__":
     parser.add_argument("--sets", nargs="+", choices=SETS, required=True)
     parser.add_argument("--methods", nargs="+", choices=methods, default=["pack"])
     parser.add_argument("--split", choices=["spare", "test"], default="test")
-    parser.add_argument("--rates", type=float, nargs="+", default=[0.001], help="of the separate network")
+    parser.add_argument("--rates", type=float, nargs="+", default=[0.0003], help="of the separate network")
     parser.add_argument("--backbone", default="wide_resnet50_2", help="of PatchCore")
     OPTIONS = parser.parse_args()
     for chosen in OPTIONS.sets:

@@ -89,6 +89,15 @@ def test_baselines_take_it(staged, method):
     assert results(fit("run", {**staged, "model": method}))["tasks"]["b"]["top1"] > 0.8
 
 
+@pytest.mark.parametrize(
+    ("method", "rates"),
+    [("PackNetTask", "gains Adam 0.00225, lowrank Adam 0.03"), ("FineTune", "0.000675, weights Adam 0.0006")],
+)
+def test_default_rates_stay_below_those_that_ruin_dinov2(method, rates, staged, capsys):
+    fit("run", {**staged, "model": method, "model.lr": ..., "data.tasks": TASKS[:1]})
+    assert rates in capsys.readouterr().out
+
+
 def test_tasks_share_one_pass(run):
     predictor, tasks = pack_of(run).predictor(), list("ababab")
     for row, (task, found) in enumerate(zip(tasks, predictor.logits(probe(), tasks), strict=True)):

@@ -10,7 +10,7 @@ from packlight.methods.sequence import SequenceModule
 from packlight.networks.state import evaluating
 from packlight.packnet.ownership import MAX_TASKS
 from packlight.results.settings import PACKNET_ONLY
-from packlight.training.defaults import PRETRAINED_SCALE
+from packlight.training.defaults import PRETRAINED_SCALE, WHOLE_PACE
 from packlight.training.plan import Plan
 from packlight.training.schedule import Phase
 from packlight.training.sequence_settings import SequenceSettings
@@ -26,7 +26,7 @@ class FineTune(SequenceModule):
 
     def plan(self) -> list[Phase]:
         lr_scale = PRETRAINED_SCALE if self.settings.pretrained else 1.0
-        return [self.settings.whole_phase(task, lr_scale) for task in self.tasks]
+        return [self.settings.paced(WHOLE_PACE).whole_phase(task, lr_scale) for task in self.tasks]
 
     def complete_plan(self, plan: Plan, stored: Plan | None) -> Plan:
         settings, phases = self.settings, []

@@ -27,12 +27,10 @@ def plan(settings: PackNetSettings, tasks: Mapping[str, TaskInfo]) -> list[Phase
 def _phase(settings: PackNetSettings, task: str, target: Target) -> Phase:
     if not target.learns:
         return Phase(task, "fit", 1, 0.0, epoch_steps=1, whole_passes=False, group="head")
-    paced = replace(
-        settings.defaults, lr=settings.defaults.lr * (target.pace if settings.backbone.stages else 1)
-    )
-    settings = replace(settings, recipe=replace(settings.recipe, defaults=paced))
     return replace(
-        settings.whole_phase(task, FITTED_HEAD_SCALE if settings.fit_heads else PRETRAINED_SCALE),
+        settings.paced(target.pace).whole_phase(
+            task, FITTED_HEAD_SCALE if settings.fit_heads else PRETRAINED_SCALE
+        ),
         group="head",
     )
 

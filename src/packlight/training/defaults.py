@@ -15,6 +15,7 @@ PRETRAINED_SCALE, FROZEN_NORM_SCALE, FITTED_HEAD_SCALE = 0.1, 0.2, 0.01
 # The rates of what Adam trains beside `optimizer`. Those of lowrank and of whole weights are relative to
 # the size of the weights.
 ADAM_RATES = {"gains": 0.003, "mask": 0.02, "lowrank": 0.04, "weights": 0.004}
+WHOLE_PACE = 0.3  # For a baseline with stages. It trains the early layers too, which stand less.
 PRETRAINED_RATIO = 0.5  # A published network keeps its answers about this far without its training images.
 GENTLE_STUDENT_LR = 0.002  # For an MLP, and for a network without BatchNorm.
 MLP_LOSSES = {"vid": 10.0}

@@ -1,7 +1,7 @@
 """The settings of methods for many tasks: those that all of them use, and PackNet's."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from torch import nn
 
@@ -61,6 +61,13 @@ class SequenceSettings(Settings):
             return replace(phase, epochs=0)
         require(phase.epochs, f"task {task!r} has 0 training epochs: set epochs to 1 or more.")
         return phase
+
+    def paced(self, pace: float) -> Self:
+        """The same with the default `lr` scaled, if it is that of a base with stages."""
+        defaults = replace(
+            self.defaults, lr=self.defaults.lr * (pace if self.base and self.backbone.stages else 1)
+        )
+        return replace(self, recipe=replace(self.recipe, defaults=defaults))
 
     def whole_phase(self, task: str, lr_scale: float) -> Phase:
         """Where nothing is pruned: one phase, as long as training and retraining together."""
