@@ -73,10 +73,10 @@ def test_a_column_of_zero_and_one_may_have_any_number_format(form):
 
 def test_a_number_is_not_taken_from_the_column_that_repeats():
     grams = [n + 0.5 for n in range(30)]
-    table("grams", grams, remarks=["checked"] * 30, width=range(30))
+    table("grams", grams, remarks=["checked"] * 30)
     assert truth(selected(target="number")) == [[value] for value in grams]
-    table("grams", grams, shelf=[1, 2, 3] * 10)
-    with pytest.raises(PacklightError, match="'grams', 'shelf' could each be the label"):
+    table("length", grams, shelf=[1, 2, 3] * 10)
+    with pytest.raises(PacklightError, match="'length', 'shelf' could each be the label"):
         selected(target="number")
 
 

@@ -123,7 +123,7 @@ class ColumnFinder:
             f"{self.file} lists boxes within images. packlight gives one label to a whole image.",
         )
         if not self.choices.kind.labels_repeat:
-            varying = [n for n in rest if len(values[n]) > 1 and not is_incidental(self.header[n])]
+            varying = [n for n in rest if len(values[n]) > 1]
             return Columns(path, [self._one("label", varying or rest) or 0], split, True)
         binary = [n for n in rest if fmean(value.lower() in YES_OR_NO for value in self.cells[n]) > _MOSTLY]
         if len(binary) > 1 and not self.is_numbered:
