@@ -238,13 +238,17 @@ def pack_of(folder):
     return packlight.load_pack(Path(folder, "pack.safetensors"), allow_import=True)
 
 
+def version_of(file):
+    with safe_open(file, "pt") as pack:
+        return json.loads(pack.metadata()["packlight"])["format_version"]
+
+
 def format_without_familiar(pack):
     """The format that its other contents need."""
     tasks = [task.loaded() for task in pack.contents.tasks]
     tasks = [replace(t, parts={k: own for k, own in t.parts.items() if k != "familiar"}) for t in tasks]
     type(pack)(replace(pack.contents, tasks=tasks)).save("older")
-    with safe_open("older", "pt") as file:
-        return json.loads(file.metadata()["packlight"])["format_version"]
+    return version_of("older")
 
 
 def pack_bytes(folder):

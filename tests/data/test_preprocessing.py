@@ -1,7 +1,5 @@
 """A pretrained backbone's own interpolation and crop go with its tasks."""
 
-import json
-
 import numpy as np
 import pytest
 import timm
@@ -9,19 +7,13 @@ import torch
 import torchvision
 from lightning.pytorch import Trainer
 from PIL import Image
-from safetensors import safe_open
-from support import ROOT, TASKS, random_pack, results, write_images
+from support import ROOT, TASKS, random_pack, results, version_of, write_images
 
 import packlight
 from packlight.images.augment import centre_crop
 from packlight.images.decoding import scaled_pixels
 from packlight.networks.backbones import BackboneSpec, as_published, native_input
 from packlight.networks.classifier import Preprocess, Standardise, as_floats
-
-
-def version_of(file):
-    with safe_open(file, "pt") as pack:
-        return json.loads(pack.metadata()["packlight"])["format_version"]
 
 
 @pytest.mark.parametrize(
